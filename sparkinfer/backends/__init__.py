@@ -1,0 +1,1 @@
+"""One module a runtime. Each only loads and runs."""

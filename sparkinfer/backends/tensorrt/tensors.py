@@ -1,0 +1,131 @@
+"""Describes an engine's tensors, and fits arrays to their types and profiles."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparkinfer.errors import EngineError
+
+Shape = tuple[int, ...]
+Arrays = dict[str, NDArray[Any]]
+
+
+class ShapeRange(NamedTuple):
+    """The shapes that one input may take, and the one (`opt`) that the engine is tuned for."""
+
+    min: Shape
+    opt: Shape
+    max: Shape
+
+    def holds(self, shape: Shape, first_axis: int = 0) -> bool:
+        return len(shape) == len(self.min) and all(
+            self.min[axis] <= shape[axis] <= self.max[axis] for axis in range(first_axis, len(shape))
+        )
+
+
+Profile = Mapping[str, ShapeRange]
+
+
+class Tensor(NamedTuple):
+    """An input or output. -1 in `shape` marks an axis whose size varies."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: Shape
+
+
+class Piece(NamedTuple):
+    """Rows `start` to `stop` of a batch, to be run on one profile as `rows` rows."""
+
+    profile: int
+    start: int
+    stop: int
+    rows: int
+
+    def of(self, array: NDArray[Any]) -> NDArray[Any]:
+        # The padding repeats the last real row: a row of zeros would be fully masked, and give NaN.
+        return array[np.minimum(np.arange(self.start, self.start + self.rows), self.stop - 1)]
+
+
+def cast(feeds: Mapping[str, NDArray[Any]], inputs: Sequence[Tensor]) -> Arrays:
+    """The feeds that `inputs` name, in their types. Floats may be rounded; nothing else may change."""
+    if missing := [tensor.name for tensor in inputs if tensor.name not in feeds]:
+        raise EngineError(f"The engine needs the inputs {missing}, but was given only {list(feeds)}.")
+    return {tensor.name: _cast(np.asarray(feeds[tensor.name]), tensor) for tensor in inputs}
+
+
+def _cast(array: NDArray[Any], tensor: Tensor) -> NDArray[Any]:
+    if array.dtype == tensor.dtype:
+        return array
+    if array.dtype.kind in "biuf":
+        with np.errstate(over="ignore", invalid="ignore"):
+            result = array.astype(tensor.dtype)
+        changed = np.isinf(result) & np.isfinite(array) if tensor.dtype.kind == "f" else result != array
+        if not changed.any():
+            return result
+    raise EngineError(
+        f"The engine's input {tensor.name!r} is {tensor.dtype}, which cannot hold the {array.dtype} values "
+        "given. Pass values of that type, or build the engine with a wider one."
+    )
+
+
+def tightest(profiles: Sequence[Profile], shapes: Mapping[str, Shape]) -> int | None:
+    """The index of the smallest profile that holds the shapes as they are."""
+    holding = [
+        index
+        for index, profile in enumerate(profiles)
+        if all(profile[name].holds(shape) for name, shape in shapes.items())
+    ]
+    return min(holding, key=lambda index: _size(profiles[index]), default=None)
+
+
+def _size(profile: Profile) -> tuple[int, int]:
+    # Profiles cut from one budget of tokens have equal volumes: then the one with shorter rows is tighter.
+    largest = [limits.max for limits in profile.values()]
+    return sum(math.prod(shape) for shape in largest), sum(math.prod(shape[1:]) for shape in largest)
+
+
+def batched(inputs: Sequence[Tensor]) -> list[str]:
+    """The inputs whose first axis counts rows."""
+    varying = [tensor.name for tensor in inputs if tensor.shape[:1] == (-1,)]
+    return varying or [tensor.name for tensor in inputs if tensor.shape]
+
+
+def split(profiles: Sequence[Profile], shapes: Mapping[str, Shape], names: Sequence[str]) -> list[Piece]:
+    """Cut and pad the first axis of the inputs `names` until every piece fits a profile."""
+    row_limits = {
+        index: (max(profile[name].min[0] for name in names), min(profile[name].max[0] for name in names))
+        for index, profile in enumerate(profiles)
+        if names and all(profile[name].holds(shape, int(name in names)) for name, shape in shapes.items())
+    }
+    row_limits = {index: (low, high) for index, (low, high) in row_limits.items() if high >= max(low, 1)}
+    counts = {shapes[name][0] for name in names} if row_limits else set()
+    if len(counts) != 1 or counts == {0}:
+        raise _outside(profiles, shapes)
+    (total,) = counts
+    most = max(high for _, high in row_limits.values())
+    pieces = []
+    for start in range(0, total, most):
+        wanted = min(most, total - start)
+        rows, _, index = min(
+            (max(low, wanted), _size(profiles[index]), index)
+            for index, (low, high) in row_limits.items()
+            if high >= wanted
+        )
+        pieces.append(Piece(index, start, start + wanted, rows))
+    return pieces
+
+
+def _outside(profiles: Sequence[Profile], shapes: Mapping[str, Shape]) -> EngineError:
+    accepted = "; or ".join(
+        ", ".join(f"{name} from {limits.min} to {limits.max}" for name, limits in profile.items())
+        for profile in profiles
+    )
+    return EngineError(
+        f"The shapes {dict(shapes)} are outside the engine's profiles, which take {accepted}. Only the "
+        "number of rows can be adjusted, and it must be the same for each input and above 0. Reshape the "
+        "inputs, or build the engine with a wider profile."
+    )

@@ -33,7 +33,8 @@ def build(
     # The parser owns the weights, so it must live until the build ends.
     parser = trt.api.OnnxParser(network, trt.logger)
     # Given a path rather than bytes, the parser finds weights that are stored beside the file.
-    if not parser.parse_from_file(str(onnx_file)):
+    # An empty file parses, as a model with nothing in it.
+    if not parser.parse_from_file(str(onnx_file)) or not network.num_outputs:
         reasons = " | ".join(str(parser.get_error(index)) for index in range(parser.num_errors))
         raise EngineError(
             f"TensorRT cannot read {onnx_file}. Check that it is a whole ONNX model, with its data files "

@@ -5,8 +5,8 @@ class SparkInferError(Exception):
     """The base of every error below."""
 
 
-class OptionError(SparkInferError, ValueError):
-    """An argument has a value that cannot be honoured."""
+class OptionError(SparkInferError, ValueError, TypeError):
+    """An argument is unknown, or has a value that cannot be honoured."""
 
 
 class ModelError(SparkInferError, ValueError):

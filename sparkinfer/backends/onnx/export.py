@@ -1,0 +1,54 @@
+"""Writes an encoder, with its head or its pooling, as one ONNX graph of any batch size and length."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from sparkinfer.backends.base import Setup
+from sparkinfer.backends.graph import OUTPUT
+from sparkinfer.backends.onnx.backend import MODEL_FILE, OnnxBackend
+from sparkinfer.backends.probe import probe_batch
+from sparkinfer.backends.transformers import PaddedNetwork
+from sparkinfer.errors import EngineError
+from sparkinfer.models.loading import quiet
+
+_OPSET = 17
+"""The first with LayerNormalization, which TensorRT needs to keep half precision accurate."""
+
+
+def export(setup: Setup, folder: Path) -> None:
+    """Checks the graph against the source model, on a batch of another shape than the one traced."""
+    # ONNX Runtime has no bfloat16 on a CPU. The same trace is checked at float32, and the engine once built.
+    checked = replace(setup, precision="float32") if setup.precision == "bfloat16" else setup
+    _trace(checked, folder / MODEL_FILE)
+    OnnxBackend(replace(checked, files={"onnx": folder})).check()
+    if checked is not setup:
+        _trace(setup, folder / MODEL_FILE)
+
+
+def _trace(setup: Setup, file: Path) -> None:
+    card = setup.model.card
+    network = PaddedNetwork(setup, getattr(torch, setup.precision), attn_implementation="eager").eval()
+    rows = probe_batch(setup.model, 7, pair=False).take(np.arange(2))
+    # With padding in the example, transformers cannot leave the mask out of the trace.
+    inputs = {name: torch.from_numpy(values) for name, values in rows.padded(card.pad_id, 9).items()}
+    axes = {name: {0: "batch", 1: "length"} for name in inputs}
+    axes[OUTPUT] = {0: "batch", 1: "length"} if card.per_token else {0: "batch"}
+    try:
+        with quiet(), torch.no_grad():
+            torch.onnx.export(
+                network,
+                tuple(inputs.values()),
+                str(file),
+                input_names=list(inputs),
+                output_names=[OUTPUT],
+                dynamic_axes=axes,
+                opset_version=_OPSET,
+                dynamo=False,
+            )
+    except OSError:
+        raise
+    except Exception as error:
+        raise EngineError(f"Cannot export this model to ONNX. Pass backend='auto'. {error}") from error

@@ -1,0 +1,73 @@
+"""A matrix product with its bias, and the activation or residual that follows, in as few passes as possible."""
+
+import time
+from collections.abc import Callable
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "relu": torch.relu_,
+    "tanh": torch.tanh_,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
+
+
+class Linear:
+    def __init__(self, weight: Tensor, bias: Tensor | None, activation: str = "none") -> None:
+        self._weight, self._bias = weight.t(), bias
+        self._activate = _ACTIVATIONS[activation]
+        # cuBLAS fuses only GELU's tanh form, which is as close to the exact one as half precision can tell.
+        self._fuses_gelu = weight.is_cuda and weight.itemsize == 2 and activation.startswith("gelu")
+
+    def __call__(self, x: Tensor) -> Tensor:
+        assert self._bias is not None
+        if self._fuses_gelu:
+            return torch._addmm_activation(self._bias, x, self._weight, use_gelu=True)
+        return self._activate(torch.addmm(self._bias, x, self._weight))
+
+    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        """`residual` plus the product, with no bias. May overwrite `residual`."""
+        return residual.addmm_(x, self._weight)
+
+
+class PrepackedLinear(Linear):
+    """oneDNN, with the weight laid out once for its kernels. Twice as fast as MKL on AMD processors."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, activation: str = "none") -> None:
+        self._weight, self._bias = torch.ops.mkldnn._reorder_linear_weight(weight, 1024), bias
+        self._post = {"gelu": ("gelu", [], "none"), "gelu_tanh": ("gelu", [], "tanh")}.get(
+            activation, (activation, list[float](), "")
+        )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, *self._post)
+        return product
+
+    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        total: Tensor = torch.ops.mkldnn._linear_pointwise.binary(x, residual, self._weight, None, "add")
+        return total
+
+
+@cache
+def fastest_linear(device: torch.device, dtype: torch.dtype) -> type[Linear]:
+    """The prepacked operators are private to torch, and may be missing or slower. So they are tried once."""
+    if device.type != "cpu":
+        return Linear
+    x, weight = torch.ones(256, 768, dtype=dtype), torch.ones(768, 768, dtype=dtype)
+    try:
+        prepacked = PrepackedLinear(weight, weight[0])
+        prepacked.add_to(prepacked(x), x)
+    except (AttributeError, RuntimeError):
+        return Linear
+    times: dict[Linear, float] = dict.fromkeys((prepacked, Linear(weight, weight[0])), float("inf"))
+    for linear in [*times] * 4:
+        began = time.thread_time()
+        linear(x)
+        times[linear] = min(times[linear], time.thread_time() - began)
+    # The margin stands for the fused activation, which this trial leaves out.
+    return PrepackedLinear if times[prepacked] <= 1.15 * min(times.values()) else Linear

@@ -1,0 +1,84 @@
+"""What the backends that run on torch share: precision, budgets, and copies to and from the device."""
+
+import gc
+from collections.abc import Callable
+
+import torch
+
+from sparkinfer.backends.base import Backend, Setup
+from sparkinfer.errors import DeviceError
+from sparkinfer.sequences import Array
+
+_CPU_TOKENS = 1024
+"""Larger batches fall out of a core's cache."""
+
+
+class TorchBackend(Backend):
+    def __init__(self, setup: Setup) -> None:
+        self.placement = setup.placement
+        self.device = torch.device(setup.placement.device)
+        if self.on_gpu and not torch.cuda.is_available():
+            raise DeviceError(
+                f"This task has a GPU, but torch {torch.__version__} cannot use it. Install a CUDA build of "
+                "torch that suits the driver, or pass device='cpu'."
+            )
+        self.precision = self._choose_precision(setup)
+        self.dtype: torch.dtype = getattr(torch, self.precision)
+        self.use_threads(setup.placement.threads)
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def use_threads(self, threads: int) -> None:
+        torch.set_num_threads(threads)
+
+    def release_memory(self) -> None:
+        gc.collect()
+        if self.on_gpu:
+            torch.cuda.empty_cache()
+
+    def close(self) -> None:
+        vars(self).clear()
+        gc.collect()
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+
+    def token_budget(self, bytes_a_token: int, most: int) -> int:
+        """On a GPU, what fits in half of this task's share of the free memory, up to `most`."""
+        if not self.on_gpu:
+            return _CPU_TOKENS * self.placement.threads
+        free, _ = torch.cuda.mem_get_info(self.device)
+        return max(min(int(free * self.placement.share / 2) // bytes_a_token, most), 1)
+
+    def upload(self, values: Array) -> torch.Tensor:
+        tensor = torch.from_numpy(values)
+        return tensor.pin_memory().to(self.device, non_blocking=True) if self.on_gpu else tensor
+
+    def download(self, outputs: torch.Tensor) -> Callable[[], Array]:
+        """Starts the copy to the host without waiting, so that the caller can tokenize meanwhile."""
+        host = outputs.float().to("cpu", non_blocking=True)
+        if not self.on_gpu:
+            return host.numpy
+        copied = torch.cuda.current_stream(self.device).record_event()
+
+        def wait() -> Array:
+            copied.synchronize()
+            return host.numpy()
+
+        return wait
+
+    def _choose_precision(self, setup: Setup) -> str:
+        if setup.precision not in ("auto", "fast"):
+            return setup.precision
+        if self.on_gpu and setup.model.card.head != "text":
+            return "float16"
+        if setup.precision == "auto":
+            return "float32"
+        # T5 overflows float16, and emulated bfloat16 is slower than float32.
+        native = torch.cuda.get_device_capability(self.device)[0] >= 8 if self.on_gpu else _cpu_has_bfloat16()
+        return "bfloat16" if native else "float32"
+
+
+def _cpu_has_bfloat16() -> bool:
+    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())

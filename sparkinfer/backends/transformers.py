@@ -1,0 +1,88 @@
+"""The plain transformers model, for whatever no tuned backend can honour."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+
+from sparkinfer.backends.base import Setup, generated
+from sparkinfer.backends.pooling import Pooler
+from sparkinfer.backends.torch_base import TorchBackend
+from sparkinfer.models.loading import load_network, quiet
+from sparkinfer.sequences import Array, Sequences
+
+
+class PaddedNetwork(nn.Module):
+    """An encoder with its head, from padded ids to one float32 output."""
+
+    def __init__(self, setup: Setup, dtype: torch.dtype, **loading: object) -> None:
+        super().__init__()
+        model = setup.model
+        self.network = load_network(model.folder, model.card.head, model.trust_remote_code, dtype, **loading)
+        self._spans = model.card.head == "span"
+        self.pooler = Pooler(setup) if model.card.head == "embedding" else None
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
+    ) -> Tensor:
+        types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
+        outputs = self.network(input_ids=input_ids, attention_mask=attention_mask, **types)
+        first: Tensor = torch.stack(outputs[:2], dim=-1) if self._spans else outputs[0]
+        return first.float() if self.pooler is None else self.pooler.forward(first, attention_mask)
+
+
+class TransformersEncoder(TorchBackend):
+    name = "transformers"
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._card = setup.model.card
+        self._network = PaddedNetwork(setup, self.dtype).to(self.device).eval()
+        width = getattr(self._network.network.config, "hidden_size", 1024)
+        self.max_tokens = self.token_budget(64 * width * self.dtype.itemsize, most=32768)
+        self.max_rows = None if self._card.ignores_padding else 1
+
+    @torch.inference_mode()
+    def start(self, batch: Sequences) -> Callable[[], Array]:
+        inputs = batch.padded(self._card.pad_id)
+        wait = self.download(self._network(**{name: self.upload(ids) for name, ids in inputs.items()}))
+        if self._card.per_token:
+            return lambda: wait()[inputs["attention_mask"] == 1]
+        return wait
+
+
+class TransformersGenerator(TorchBackend):
+    name = "transformers"
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        model = setup.model
+        self._pad_id = model.card.pad_id
+        self._ends = np.atleast_1d(setup.settings.get("eos_token_id", -1))
+        self._network = load_network(model.folder, "text", model.trust_remote_code, self.dtype).to(
+            self.device
+        )
+        with quiet():
+            # Passed to generate instead, settings that equal transformers' defaults would lose to the model's.
+            self._network.generation_config = transformers.GenerationConfig(**setup.settings)
+        config, beams = self._network.config, setup.settings.get("num_beams", 1)
+        # A source token costs keys and values in each layer, for itself and for about two output tokens.
+        cached = 6 * getattr(config, "num_hidden_layers", 24) * getattr(config, "hidden_size", 1024)
+        self.max_tokens = self.token_budget(2 * beams * cached * self.dtype.itemsize, most=32768)
+        self.max_rows = 4096 // beams or 1
+
+    @torch.inference_mode()
+    def start(self, batch: Sequences) -> Callable[[], Array]:
+        inputs = batch.padded(self._pad_id)
+        with quiet():
+            outputs = self._network.generate(
+                input_ids=self.upload(inputs["input_ids"]),
+                attention_mask=self.upload(inputs["attention_mask"]),
+                return_dict_in_generate=False,
+            )
+        rows = outputs[:, 1:].cpu().numpy()
+        ended = np.isin(rows, self._ends)
+        lengths = np.where(ended.any(axis=1), ended.argmax(axis=1) + 1, rows.shape[1])
+        return lambda: generated(row[:length].tolist() for row, length in zip(rows, lengths, strict=True))

@@ -1,0 +1,66 @@
+"""What a folder's filesystem can be trusted with, and the private folder that each node has."""
+
+import mmap
+import os
+import re
+import tempfile
+from pathlib import Path
+
+from sparkinfer.errors import OptionError
+
+_NETWORK = re.compile(r"fuse(?!blk|\.fuse-overlayfs)|nfs|cifs|smb|lustre|gpfs|ceph|gluster|beegfs|afs|9p")
+
+
+def as_path(name: str | os.PathLike[str]) -> Path:
+    """Understands Databricks' `dbfs:/` spelling."""
+    text = re.sub("^dbfs:/+", "/dbfs/", re.sub("^(dbfs:/+(?=Volumes/)|file:/+)", "/", os.fspath(name)))
+    return Path(text).expanduser().absolute()
+
+
+def is_databricks_mount(path: Path) -> bool:
+    return path.parts[1:2] in (("dbfs",), ("Volumes",)) and "DATABRICKS_RUNTIME_VERSION" in os.environ
+
+
+def is_local_disk(folder: Path) -> bool:
+    """Whether this is the machine's own disk, with the symlinks, renames, locks and mmap that libraries assume."""
+    if is_databricks_mount(folder) or _NETWORK.match(_filesystem_type(folder.resolve())):
+        return False
+    try:
+        with tempfile.TemporaryDirectory(dir=folder) as trial:
+            file = Path(trial, "a")
+            file.write_bytes(b"a")
+            Path(trial, "link").symlink_to(file)
+            with file.replace(Path(trial, "b")).open("rb") as opened:
+                mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ).close()
+                import fcntl
+
+                fcntl.flock(opened, fcntl.LOCK_SH)
+    except (OSError, ImportError):
+        return False
+    return True
+
+
+def node_folder() -> Path:
+    """For copies of models and for engines. An engine is executable code, so no one else may write here."""
+    chosen = os.environ.get("SPARKINFER_LOCAL_DIR")
+    if chosen is None and Path("/local_disk0/tmp").is_dir():  # Databricks' large disk.
+        chosen = "/local_disk0/tmp"
+    folder = Path(chosen or tempfile.gettempdir(), f"sparkinfer-{os.getuid()}")
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    status = folder.lstat()
+    if status.st_uid != os.getuid() or status.st_mode & 0o022:
+        raise OptionError(
+            f"Others can write to {folder}. Remove it, or set SPARKINFER_LOCAL_DIR to another folder."
+        )
+    return folder
+
+
+def _filesystem_type(path: Path) -> str:
+    try:
+        mounts = [line.split()[1:3] for line in Path("/proc/mounts").read_text(errors="replace").splitlines()]
+    except OSError:
+        return ""
+    holding = [
+        (len(point), order, kind) for order, (point, kind) in enumerate(mounts) if path.is_relative_to(point)
+    ]
+    return max(holding)[2] if holding else ""

@@ -1,0 +1,58 @@
+"""The list of a folder's files and their checksums. It is written last, and so marks the folder as whole."""
+
+import json
+import shutil
+import zlib
+from pathlib import Path
+
+from sparkinfer.errors import ModelError
+
+MANIFEST = "sparkinfer-manifest.json"
+
+
+def seal(folder: Path) -> None:
+    files = sorted(file for file in folder.rglob("*") if file.is_file() and file.name != MANIFEST)
+    _write(folder, {file.relative_to(folder).as_posix(): checksum(file) for file in files})
+
+
+def is_whole(folder: Path) -> bool:
+    """Reads only the files that were touched since they were sealed."""
+    try:
+        for name, (size, modified, crc) in _read(folder).items():
+            status = (folder / name).stat()
+            if status.st_size != size or (status.st_mtime_ns != modified and checksum(folder / name) != crc):
+                return False
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def copy_sealed(source: Path, target: Path) -> None:
+    """Copies by plain sequential writes, which every filesystem has, and checks what arrived."""
+    listed = _read(source)
+    for name, (_, _, crc) in listed.items():
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, target / name)
+        if checksum(target / name) != crc:
+            raise ModelError(f"{source / name} is damaged. Delete {source}, and it will be prepared again.")
+    _write(target, {name: crc for name, (_, _, crc) in listed.items()})
+
+
+def checksum(file: Path) -> int:
+    crc = 0
+    with file.open("rb") as opened:
+        while block := opened.read(1 << 20):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def _read(folder: Path) -> dict[str, list[int]]:
+    listed: dict[str, list[int]] = json.loads((folder / MANIFEST).read_bytes())
+    if any(Path(name).is_absolute() or ".." in Path(name).parts for name in listed):
+        raise ModelError(f"{folder / MANIFEST} names a file outside its folder.")
+    return listed
+
+
+def _write(folder: Path, checksums: dict[str, int]) -> None:
+    listed = {n: [(s := (folder / n).stat()).st_size, s.st_mtime_ns, crc] for n, crc in checksums.items()}
+    (folder / MANIFEST).write_text(json.dumps(listed), encoding="utf-8")

@@ -1,0 +1,114 @@
+"""The tokenizers that workers use. All but the last resort load without transformers."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from sparkinfer.models.card import TokenizerCard
+from sparkinfer.sequences import Array, Sequences
+
+TOKENIZER_FILE = "sparkinfer-tokenizer.json"
+SOURCE_PIECES_FILE = "sparkinfer-source.spm"
+TARGET_PIECES_FILE = "sparkinfer-target.spm"
+
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+
+
+class Tokenizer(ABC):
+    def __init__(self, card: TokenizerCard) -> None:
+        self._card = card
+        self._special = frozenset(card.special_ids)
+
+    @abstractmethod
+    def encode(self, texts: Sequence[str]) -> Sequences:
+        """The texts' own tokens: whole, and with no special tokens added."""
+
+    @abstractmethod
+    def _decode(self, rows: list[list[int]]) -> list[str]: ...
+
+    def decode(self, rows: Sequence[Sequence[int]]) -> list[str]:
+        texts = self._decode([[i for i in row if i not in self._special] for row in rows])
+        if self._card.cleans_spaces:
+            for spaced in _SPACED:
+                texts = [text.replace(spaced, spaced.strip()) for text in texts]
+        return texts
+
+
+class FastTokenizer(Tokenizer):
+    def __init__(self, folder: Path, card: TokenizerCard) -> None:
+        import tokenizers
+
+        super().__init__(card)
+        self.backend = tokenizers.Tokenizer.from_file(str(folder / TOKENIZER_FILE))
+        self.backend.no_padding()
+        self.backend.no_truncation()
+
+    def encode(self, texts: Sequence[str]) -> Sequences:
+        return Sequences.of([e.ids for e in self.backend.encode_batch_fast(texts, add_special_tokens=False)])
+
+    def encode_with_offsets(self, texts: Sequence[str]) -> tuple[Sequences, Array]:
+        """Also each token's start and end in its text, in code points."""
+        encodings = self.backend.encode_batch(texts, add_special_tokens=False)
+        tokens = Sequences.of([e.ids for e in encodings])
+        offsets = chain.from_iterable(chain.from_iterable(e.offsets for e in encodings))
+        return tokens, np.fromiter(offsets, np.int64, 2 * len(tokens.ids)).reshape(-1, 2)
+
+    def _decode(self, rows: list[list[int]]) -> list[str]:
+        return list(self.backend.decode_batch(rows, skip_special_tokens=True))
+
+
+class PieceTokenizer(Tokenizer):
+    """Marian's and M2M100's: SentencePiece cuts the text, and a vocabulary of their own numbers the pieces."""
+
+    def __init__(self, folder: Path, card: TokenizerCard) -> None:
+        from sentencepiece import SentencePieceProcessor
+
+        super().__init__(card)
+        self._source = SentencePieceProcessor(model_file=str(folder / SOURCE_PIECES_FILE))
+        self._target = SentencePieceProcessor(model_file=str(folder / TARGET_PIECES_FILE))
+        vocabulary = json.loads((folder / TOKENIZER_FILE).read_bytes())
+        self._ids: dict[str, int] = vocabulary["source"]
+        self._pieces: dict[int, str] = {i: piece for piece, i in vocabulary["target"].items()}
+        self._literals = re.compile(f"({'|'.join(map(re.escape, vocabulary['literals']))})")
+
+    def encode(self, texts: Sequence[str]) -> Sequences:
+        return Sequences.of([self._encode(text) for text in texts])
+
+    def _encode(self, text: str) -> list[int]:
+        pieces: list[str] = []
+        for i, part in enumerate(self._literals.split(text)):
+            pieces += [part] if i % 2 else self._source.encode(part, out_type=str)
+        return [self._ids.get(piece, self._card.unknown_id or 0) for piece in pieces]
+
+    def _decode(self, rows: list[list[int]]) -> list[str]:
+        pieces = ([self._pieces[i] for i in row if i in self._pieces] for row in rows)
+        return [self._target.decode_pieces(row).replace("▁", " ").strip() if row else "" for row in pieces]
+
+
+class TransformersTokenizer(Tokenizer):
+    def __init__(self, folder: Path, card: TokenizerCard, trust_remote_code: bool) -> None:
+        from sparkinfer.models.loading import load_auto_tokenizer
+
+        super().__init__(card)
+        self._tokenizer = load_auto_tokenizer(folder, trust_remote_code)
+
+    def encode(self, texts: Sequence[str]) -> Sequences:
+        return Sequences.of(
+            [self._tokenizer.encode(t, add_special_tokens=False, verbose=False) for t in texts]
+        )
+
+    def _decode(self, rows: list[list[int]]) -> list[str]:
+        return [self._tokenizer.decode(row, skip_special_tokens=True) for row in rows]
+
+
+def load_tokenizer(folder: Path, card: TokenizerCard, trust_remote_code: bool) -> Tokenizer:
+    if card.kind == "tokenizers":
+        return FastTokenizer(folder, card)
+    if card.kind == "sentencepiece":
+        return PieceTokenizer(folder, card)
+    return TransformersTokenizer(folder, card, trust_remote_code)

@@ -1,0 +1,38 @@
+"""Groups sequences into batches by their tokens."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from sparkinfer.sequences import Array
+
+
+def batches(lengths: Array, max_tokens: int, max_rows: int | None, pads: bool) -> Iterator[Array]:
+    """The indices of each batch, longest first, so that a lack of memory shows at once.
+
+    A sequence that is over the budget goes alone.
+    """
+    order = np.argsort(-lengths, kind="stable")
+    ordered = lengths[order]
+    totals = ordered.cumsum()
+    start = 0
+    while start < len(order):
+        if pads:
+            count = max_tokens // max(int(ordered[start]), 1)
+        else:
+            count = int(totals.searchsorted(totals[start] - ordered[start] + max_tokens, "right")) - start
+        count = max(min(count, max_rows or count), 1)
+        yield order[start : start + count]
+        start += count
+
+
+def chunks(sizes: list[int], limit: int) -> Iterator[slice]:
+    """Runs of rows whose sizes add up to about `limit`, so that only so much is held as tokens."""
+    start = total = 0
+    for row, size in enumerate(sizes):
+        total += size
+        if total >= limit:
+            yield slice(start, row + 1)
+            start, total = row + 1, 0
+    if start < len(sizes):
+        yield slice(start, len(sizes))

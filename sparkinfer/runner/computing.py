@@ -1,0 +1,124 @@
+"""Takes sequences through a backend, and recovers from the failures of a batch."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from sparkinfer.backends.base import Backend
+from sparkinfer.errors import DeviceError, EngineError, ModelError
+from sparkinfer.runner.batching import batches
+from sparkinfer.runner.counters import Counters
+from sparkinfer.sequences import Array, Sequences
+
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate|failed to allocate|bad_alloc|alloc_failed", re.I)
+
+
+@dataclass
+class _Work:
+    sequences: Sequences
+    outputs: Array | None = None
+    failures: dict[int, str] = field(default_factory=dict)
+
+
+@dataclass
+class Computer:
+    backend: Backend
+    per_token: bool
+    max_rows: int | None
+    known_good: Callable[[], Sequences]
+    in_float32: Callable[[], "Computer"] | None
+    """Where to redo the sequences that overflow a narrower precision."""
+    counters: Counters
+
+    def start(self, sequences: Sequences) -> Callable[[], tuple[Array, dict[int, str]]]:
+        """Begins all the batches. The function returned gives the outputs, in the order of `sequences`.
+
+        It also gives the cause for each sequence that failed. The outputs of those mean nothing.
+        """
+        work = _Work(sequences)
+        begun = [
+            (batch, self._begin(work, batch)) for batch in self._batches(work, np.arange(len(sequences)))
+        ]
+
+        def finish() -> tuple[Array, dict[int, str]]:
+            for batch, wait in begun:
+                self._collect(work, batch, wait)
+            if work.outputs is None:
+                return np.empty(0, object), work.failures
+            if work.outputs.dtype != object and not np.isfinite(work.outputs).all():
+                self._redo_overflows(work, work.outputs)
+            return work.outputs, work.failures
+
+        return finish
+
+    def _batches(self, work: _Work, chosen: Array) -> list[Array]:
+        backend = self.backend
+        max_rows = min(filter(None, (self.max_rows, backend.max_rows)), default=None)
+        return [
+            chosen[b]
+            for b in batches(work.sequences.lengths[chosen], backend.max_tokens, max_rows, backend.pads)
+        ]
+
+    def _begin(self, work: _Work, batch: Array) -> Callable[[], Array] | Exception:
+        try:
+            return self.backend.start(work.sequences.take(batch))
+        except Exception as error:
+            return error.with_traceback(None)  # Its frames hold the batch's tensors.
+
+    def _collect(self, work: _Work, batch: Array, wait: Callable[[], Array] | Exception) -> None:
+        if not isinstance(wait, Exception):
+            try:
+                outputs = wait()
+            except Exception as error:
+                wait = error.with_traceback(None)
+            else:
+                self.counters.batches += 1
+                self._store(work, batch, outputs)
+                return
+        self._recover(work, batch, wait)
+
+    def _recover(self, work: _Work, batch: Array, error: Exception) -> None:
+        out_of_memory = isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+        if out_of_memory:
+            self.backend.release_memory()
+        elif isinstance(error, DeviceError | EngineError):
+            raise error
+        lengths = work.sequences.lengths[batch]
+        if len(batch) == 1:
+            # This raises if the fault is the model's or the device's, which must not pass for a row's.
+            filler = self.backend.start(self.known_good())()
+            self._store(work, batch, filler[:1].repeat(lengths[0] if self.per_token else 1, axis=0))
+            cause = f"A sequence of {lengths[0]} tokens does not fit in memory. Lower max_length."
+            work.failures[int(batch[0])] = cause if out_of_memory else f"{type(error).__name__}: {error}"
+            return
+        if out_of_memory:
+            self.counters.memory_retries += 1
+            used = lengths.max() * len(lengths) if self.backend.pads else lengths.sum()
+            self.backend.max_tokens = max(min(self.backend.max_tokens, int(used) // 2), 1)
+        for part in self._batches(work, batch) if out_of_memory else np.array_split(batch, 2):
+            self._collect(work, part, self._begin(work, part))
+
+    def _store(self, work: _Work, batch: Array, outputs: Array) -> None:
+        if work.outputs is None:
+            count = len(work.sequences.ids) if self.per_token else len(work.sequences)
+            work.outputs = np.empty((count, *outputs.shape[1:]), outputs.dtype)
+        work.outputs[work.sequences.token_indices(batch) if self.per_token else batch] = outputs
+
+    def _redo_overflows(self, work: _Work, outputs: Array) -> None:
+        broken = ~np.isfinite(outputs).all(axis=1)
+        outputs[broken] = 0
+        chosen = np.flatnonzero(
+            np.logical_or.reduceat(broken, work.sequences.starts) if self.per_token else broken
+        )
+        if self.in_float32 is None:
+            if not np.isfinite(self.backend.start(self.known_good())()).all():
+                raise ModelError(
+                    "The model gives NaN or infinity even for a known-good row. Check its weights."
+                )
+            work.failures |= dict.fromkeys(chosen.tolist(), "The model gave NaN or infinity.")
+            return
+        redone, failures = self.in_float32().start(work.sequences.take(chosen))()
+        self._store(work, chosen, redone)
+        work.failures |= {int(chosen[i]): cause for i, cause in failures.items()}

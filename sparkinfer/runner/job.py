@@ -1,0 +1,70 @@
+"""The small description of a model at work that the driver makes and the workers receive."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any
+
+from sparkinfer.backends.base import Placement, Setup
+from sparkinfer.backends.choice import choose
+from sparkinfer.logs import log
+from sparkinfer.models.cache import Cache, Entry
+from sparkinfer.models.prepared import open_model, prepare
+from sparkinfer.models.source import ModelName, resolve
+from sparkinfer.options import CommonOptions, Options, check_keywords
+from sparkinfer.tasks.base import Task
+from sparkinfer.tasks.catalogue import task_for
+
+
+@dataclass(frozen=True)
+class Job:
+    task_type: type[Task[Any]]
+    arguments: Mapping[str, Any]
+    """The task's own, such as `top_k`."""
+    options: Options
+    source: str
+    revision: str | None
+    backend: str
+    files: Mapping[str, Entry]
+    """The prepared model under "model", and whatever else the backend loads."""
+
+    def task(self) -> Task[Any]:
+        model = open_model(self.files["model"].local(), self.options.trust_remote_code)
+        return self.task_type(model, self.options, **self.arguments)
+
+    def setup(self, task: Task[Any], placement: Placement) -> Setup:
+        files = {name: entry.local() for name, entry in self.files.items()}
+        return Setup(task.model, task.settings, task.window, self.options.precision, placement, files)
+
+    def info(self) -> dict[str, Any]:
+        return {
+            "task": self.task_type.name,
+            "model": self.source,
+            "revision": self.revision,
+            "backend": self.backend,
+            "options": {**self.arguments, **asdict(self.options)},
+        }
+
+
+def plan(task_type: type[Task[Any]], model: ModelName, keywords: Mapping[str, Any], **arguments: Any) -> Job:
+    """Checks the request, pins and prepares the model, and chooses a backend. It never touches a GPU."""
+    check_keywords(keywords, task_type.keywords)
+    given = {f.name: keywords[f.name] for f in fields(Options) if f.name in keywords}
+    options = Options(**given | {"engine": given.get("engine") and os.fspath(given["engine"])})
+    arguments |= {
+        name: value for name, value in keywords.items() if name not in CommonOptions.__annotations__
+    }
+    cache = Cache(keywords.get("cache_dir"))
+    source = resolve(model, keywords.get("revision"), keywords.get("token"), cache)
+    entry = prepare(source, task_type.head, options.trust_remote_code, cache)
+    job = Job(task_type, arguments, options, source.name, source.revision, "", {"model": entry})
+    choice = choose(job.setup(job.task(), Placement()), entry.key, options, cache)
+    because = f", because {choice.reason}" if choice.reason else ""
+    log.info("%s runs on the %s backend%s", source.name, choice.backend, because)
+    return replace(job, backend=choice.backend, files={"model": entry, **choice.files})
+
+
+def plan_own_task(model: ModelName, keywords: Mapping[str, Any]) -> Job:
+    """Plans the task that the model's architecture was trained for, where the user has named none."""
+    source = resolve(model, keywords.get("revision"), keywords.get("token"), Cache(keywords.get("cache_dir")))
+    return plan(task_for(source.fetch()), model, keywords)

@@ -1,0 +1,88 @@
+"""One batch of rows: which need computing, and how their results go back in order."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from sparkinfer.errors import RowError
+from sparkinfer.options import OnError
+from sparkinfer.sequences import Array
+from sparkinfer.tasks.base import Columns, Task
+
+_has_content = re.compile(r"[^\s\x00-\x1f\x7f-\x9f\xad\u200b-\u200f\u2060\ufeff]").search
+_NULL, _BLANK = range(2)
+
+
+def result_type(task: Task[Any], on_error: OnError) -> pa.DataType:
+    if on_error != "report":
+        return task.result_type
+    return pa.struct([("result", task.result_type), ("error", pa.string()), ("truncated", pa.bool_())])
+
+
+class Rows:
+    """Rows are numbered here among the distinct ones."""
+
+    def __init__(self, task: Task[Any], columns: Sequence[Sequence[str | None]], on_error: OnError) -> None:
+        self._task, self._on_error = task, on_error
+        numbers: dict[tuple[Any, ...], int] = {}
+        self._distinct_of = np.array(
+            [numbers.setdefault(r, len(numbers)) for r in zip(*columns, strict=True)], np.int64
+        )
+        self._distinct = list(numbers)
+        self._columns: Columns = list(zip(*numbers, strict=True))
+        self._null = np.array([None in row for row in numbers], bool)
+        wanted = ~self._null
+        for column in task.text_columns(self._columns):
+            wanted &= np.array([bool(text and _has_content(text)) for text in column], bool)
+        self.wanted: list[int] = np.flatnonzero(wanted).tolist()
+        """The distinct rows that are neither null nor blank."""
+
+        # Each row points into the results so far, which begin with those for a null and for a blank.
+        self._slots = np.where(self._null, _NULL, _BLANK)
+        self._results: list[pa.Array] = [task.null_and_blank]
+        self._stored = len(task.null_and_blank)
+        self._cut = np.zeros(len(numbers), bool)
+        self.errors: dict[int, str] = {}
+
+    def columns(self, rows: Sequence[int]) -> Columns:
+        return [[column[row] for row in rows] for column in self._columns]
+
+    def sizes(self) -> list[int]:
+        """The characters in each wanted row."""
+        sizes = [map(len, column) for column in self.columns(self.wanted)]
+        return list(sizes[0] if len(sizes) == 1 else map(sum, zip(*sizes, strict=True)))
+
+    def store(self, rows: Sequence[int], results: pa.Array, cut: Array) -> None:
+        self._slots[rows] = np.arange(self._stored, self._stored + len(rows))
+        self._cut[rows] = cut
+        self._results.append(results)
+        self._stored += len(rows)
+
+    def fail(self, row: int, cause: str) -> None:
+        if self._on_error == "raise":
+            digest = hashlib.sha256(self._distinct[row][0].encode(errors="replace")).hexdigest()[:16]
+            raise RowError(
+                f"{cause} To find the row, filter on sha2(<the first input column>, 256) LIKE '{digest}%'. "
+                "To go on without it, pass on_error='null' or 'report'."
+            ) from None
+        self._slots[row], self._cut[row] = _NULL, False
+        self.errors[row] = cause
+
+    def counts(self) -> tuple[int, int, int]:
+        """The nulls, failures and cuts, with repeats counted."""
+        repeats = np.bincount(self._distinct_of, minlength=len(self._distinct))
+        return int(repeats @ self._null), int(repeats[list(self.errors)].sum()), int(repeats @ self._cut)
+
+    def results(self) -> pa.Array:
+        results = pa.concat_arrays(self._results).take(pa.array(self._slots[self._distinct_of]))
+        if self._on_error != "report":
+            return results
+        errors = pa.array([self.errors.get(row) for row in self._distinct_of.tolist()], pa.string())
+        cut = pa.array(self._cut[self._distinct_of], mask=self._null[self._distinct_of])
+        return pa.StructArray.from_arrays(
+            [results, errors, cut], fields=list(result_type(self._task, "report"))
+        )

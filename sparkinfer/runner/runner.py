@@ -1,0 +1,179 @@
+"""From columns of text to a column of results."""
+
+import json
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from sparkinfer.backends import choice
+from sparkinfer.backends.base import Backend, Placement, Setup
+from sparkinfer.errors import OptionError, RowError
+from sparkinfer.logs import log, warn_once
+from sparkinfer.runner.batching import chunks
+from sparkinfer.runner.computing import Computer
+from sparkinfer.runner.counters import Counters
+from sparkinfer.runner.job import Job
+from sparkinfer.runner.loaded import hold
+from sparkinfer.runner.rows import Rows
+from sparkinfer.sequences import Array, Sequences
+from sparkinfer.tasks.base import Encoded, Refusal, Task
+
+_CHUNK_CHARACTERS = 1 << 18
+
+
+def check_columns(task: Task[Any], count: int) -> None:
+    if count not in map(len, task.signatures):
+        wanted = " or ".join(f"({', '.join(names)})" for names in task.signatures)
+        raise OptionError(f"This {task.name} UDF takes the columns {wanted}, but was given {count}.")
+
+
+class Runner:
+    def __init__(self, job: Job, placement: Placement) -> None:
+        self.job = job
+        self.task = job.task()
+        self.counters = Counters()
+        self._setup = job.setup(self.task, placement)
+        keys = [entry.key for entry in job.files.values()]
+        self._identity = json.dumps([keys, self.task.settings, self.task.window], sort_keys=True)
+
+    def run(self, *columns: Sequence[str | None]) -> pa.Array:
+        """One result for each row, in order."""
+        check_columns(self.task, len(columns))
+        rows = Rows(self.task, columns, self.job.options.on_error)
+        if rows.wanted:
+            computer = self._computer(self.job.backend, self._setup, len(columns))
+            # A GPU works on one chunk while the next is tokenized and the last is decoded.
+            finish: Callable[[], None] | None = None
+            for chunk in chunks(rows.sizes(), _CHUNK_CHARACTERS):
+                following = self._start(rows, rows.wanted[chunk], computer)
+                if finish:
+                    finish()
+                finish = following
+            if finish:
+                finish()
+        self._count(rows, len(columns[0]))
+        return rows.results()
+
+    def _computer(self, name: str, setup: Setup, width: int) -> Computer:
+        identity = (self._identity, name, setup.precision, setup.placement)
+        backend = hold(identity, setup.placement.gpu, partial(self._load, name, setup))
+        backend.use_threads(setup.placement.threads)
+        self.counters.backends.add(backend.name)
+        self.counters.devices.add(setup.placement.device)
+        self.task.window = min(self.task.window, backend.max_length or self.task.window)
+        wider = choice.wider(backend, setup)
+        return Computer(
+            backend,
+            per_token=self.task.card.per_token,
+            max_rows=self.job.options.batch_size,
+            known_good=lambda: self.task.encode(self.task.known_good(width)).sequences,
+            in_float32=partial(self._computer, *wider, width) if wider else None,
+            counters=self.counters,
+        )
+
+    def _load(self, name: str, setup: Setup) -> Backend:
+        backend = choice.load(name, setup, required=self.job.options.backend != "auto")
+        self.counters.model_loads += 1
+        log.info(
+            "Loaded %s: %s, %s, %s", self.job.source, backend.name, backend.precision, setup.placement.device
+        )
+        return backend
+
+    def _start(self, rows: Rows, chosen: list[int], computer: Computer) -> Callable[[], None]:
+        """Tokenizes the chosen rows and begins their batches. The function returned stores their results."""
+        if not chosen:
+            return lambda: None
+        try:
+            encoded = self.task.encode(rows.columns(chosen))
+            self._refuse_foreign_tokens(encoded)
+        except Refusal as refusal:
+            for row, cause in refusal.causes.items():
+                rows.fail(chosen[row], cause)
+            return self._start(
+                rows, [x for row, x in enumerate(chosen) if row not in refusal.causes], computer
+            )
+        except Exception as error:
+            return partial(self._bisect, rows, chosen, computer, error)
+        self._count_tokens(encoded.sequences)
+        distinct, copies = (
+            _distinct(encoded.sequences) if self.task.head == "text" else (encoded.sequences, None)
+        )
+        wait = computer.start(distinct)
+
+        def finish() -> None:
+            outputs, failures = wait()
+            if copies is not None:
+                outputs = outputs[copies]
+                failures = {i: failures[copy] for i, copy in enumerate(copies.tolist()) if copy in failures}
+            try:
+                results = self.task.decode(encoded, outputs)
+            except Exception as error:
+                self._bisect(rows, chosen, computer, error)
+                return
+            rows.store(chosen, results, encoded.cut)
+            for sequence, cause in failures.items():
+                rows.fail(chosen[encoded.owners[sequence]], cause)
+
+        return finish
+
+    def _bisect(self, rows: Rows, chosen: list[int], computer: Computer, error: Exception) -> None:
+        """Finds the rows on which the task itself fails."""
+        if len(chosen) > 1:
+            middle = len(chosen) // 2
+            for half in (chosen[:middle], chosen[middle:]):
+                self._start(rows, half, computer)()
+            return
+        # This raises if the fault is not the row's.
+        encoded = self.task.encode(self.task.known_good(len(rows.columns(chosen))))
+        self.task.decode(encoded, computer.start(encoded.sequences)()[0])
+        # Other libraries quote the text in their messages.
+        cause = str(error) if isinstance(error, RowError) else f"The text raised {type(error).__name__}."
+        rows.fail(chosen[0], cause)
+
+    def _refuse_foreign_tokens(self, encoded: Encoded[Any]) -> None:
+        """On a GPU, an id beyond the embedding table would break the process's CUDA context for good."""
+        sequences, size = encoded.sequences, self.task.card.config.get("vocab_size")
+        if size and sequences.ids.max(initial=0) >= size:
+            owners = encoded.owners.repeat(sequences.lengths)[sequences.ids >= size]
+            cause = "The text has a token that was added to the tokenizer, but not to the model."
+            raise Refusal(dict.fromkeys(owners.tolist(), cause))
+
+    def _count_tokens(self, sequences: Sequences) -> None:
+        self.counters.tokens += len(sequences.ids)
+        card = self.task.card.tokenizer
+        # GPT-2 has no unknown token, and names its end token as that.
+        if card.unknown_id is None or card.unknown_id == self.task.card.config.get("eos_token_id"):
+            return
+        if unknown := int(np.count_nonzero(sequences.ids == card.unknown_id)):
+            self.counters.unknown_tokens += unknown
+            self._warn("unknown", "Some characters are unknown to the model, and their meaning is lost")
+
+    def _count(self, rows: Rows, total: int) -> None:
+        nulls, failures, cuts = rows.counts()
+        self.counters.rows += total
+        self.counters.nulls += nulls
+        self.counters.failures += failures
+        self.counters.cuts += cuts
+        if failures:
+            self._warn(
+                "failures",
+                f"Some rows failed and have no result. The first: {next(iter(rows.errors.values()))}",
+            )
+        if cuts:
+            self._warn("cuts", "Some rows were cut, at the model's window or at the limit on its output")
+
+    def _warn(self, subject: str, message: str) -> None:
+        name = f"{self.task.name} with {self.job.source}"
+        warn_once(
+            (subject, str(self.job.info())), f"{name}: {message.rstrip('.')}. metrics(udf) counts them."
+        )
+
+
+def _distinct(sequences: Sequences) -> tuple[Sequences, Array]:
+    """Rows that differ often share sentences, and generating one costs far more than finding it."""
+    numbers: dict[tuple[int, ...], int] = {}
+    copies = [numbers.setdefault(tuple(ids), len(numbers)) for ids in sequences.tolist()]
+    return Sequences.of(list(numbers)), np.array(copies, np.int64)

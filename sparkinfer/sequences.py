@@ -1,0 +1,72 @@
+"""Token sequences of any lengths, held end to end in one array so that no step loops over tokens."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+def starts_of(lengths: Array) -> Array:
+    """Where each run begins when runs of these lengths lie end to end."""
+    starts: Array = lengths.cumsum() - lengths
+    return starts
+
+
+def ranges(starts: Array, lengths: Array) -> Array:
+    """The indices of every range [start, start + length), end to end."""
+    indices: Array = (starts - starts_of(lengths)).repeat(lengths)
+    indices += np.arange(len(indices))
+    return indices
+
+
+@dataclass(frozen=True)
+class Sequences:
+    ids: Array
+    lengths: Array
+    types: Array | None = None
+    """Which text of a pair each token belongs to, for the models that read it."""
+
+    @classmethod
+    def of(cls, rows: Sequence[Iterable[int]]) -> "Sequences":
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))  # type: ignore[arg-type]
+        return cls(np.fromiter(chain.from_iterable(rows), np.int32, lengths.sum()), lengths)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @cached_property
+    def starts(self) -> Array:
+        return starts_of(self.lengths)
+
+    def positions(self) -> Array:
+        """Each token's place in its own sequence."""
+        return ranges(np.zeros_like(self.lengths), self.lengths)
+
+    def token_indices(self, chosen: Array) -> Array:
+        return ranges(self.starts[chosen], self.lengths[chosen])
+
+    def take(self, chosen: Array) -> "Sequences":
+        tokens = self.token_indices(chosen)
+        return Sequences(
+            self.ids[tokens], self.lengths[chosen], None if self.types is None else self.types[tokens]
+        )
+
+    def tolist(self) -> list[list[int]]:
+        ids = self.ids.tolist()
+        return [ids[s : s + n] for s, n in zip(self.starts.tolist(), self.lengths.tolist(), strict=True)]
+
+    def padded(self, pad_id: int, width: int | None = None) -> dict[str, Array]:
+        """The inputs of a transformers model, padded on the right."""
+        mask = np.arange(width or self.lengths.max()) < self.lengths[:, None]
+        inputs = {"input_ids": np.full(mask.shape, pad_id, np.int64), "attention_mask": mask.astype(np.int64)}
+        inputs["input_ids"][mask] = self.ids
+        if self.types is not None:
+            inputs["token_type_ids"] = np.zeros(mask.shape, np.int64)
+            inputs["token_type_ids"][mask] = self.types
+        return inputs

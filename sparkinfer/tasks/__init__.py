@@ -1,0 +1,1 @@
+"""One module a task: its schema, text to tokens, and outputs to values."""

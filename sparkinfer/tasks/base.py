@@ -1,0 +1,128 @@
+"""What the runner asks of a task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from sparkinfer.errors import OptionError, RowError
+from sparkinfer.models.card import Head, Template
+from sparkinfer.models.prepared import Model
+from sparkinfer.options import CommonOptions, LongText, Options
+from sparkinfer.sequences import Array, Sequences
+
+State = TypeVar("State")
+Columns = Sequence[Sequence[str]]
+
+
+@dataclass
+class Encoded(Generic[State]):
+    sequences: Sequences
+    owners: Array
+    """The row of each sequence, ascending."""
+    cut: Array
+    """For each row, whether part of its input or output was dropped. `decode` may set more."""
+    state: State
+    """What `decode` needs besides the outputs."""
+
+
+class Refusal(RowError):
+    """Raised by `encode` for the rows that it will not take. The runner asks again without them."""
+
+    def __init__(self, causes: dict[int, str]) -> None:
+        super().__init__(*causes.values())
+        self.causes = causes
+
+
+class Task(ABC, Generic[State]):
+    """Built on the driver, where it checks its arguments, and again on each worker."""
+
+    name: ClassVar[str]
+    head: ClassVar[Head]
+    keywords: ClassVar[type] = CommonOptions
+    default_long_text: ClassVar[LongText] = "window"
+
+    result_type: pa.DataType
+    signatures: tuple[tuple[str, ...], ...] = (("text",),)
+    """The lists of columns that the task can be called with."""
+    blank: object = None
+    """The result for a row whose text is blank."""
+
+    def __init__(self, model: Model, options: Options) -> None:
+        self.model = model
+        self.card = model.card
+        self.long_text = options.long_text or self.default_long_text
+        self.window = options.max_length or self.card.window
+        self.settings: dict[str, Any] = {}
+        """What the backend needs to know besides the model, as JSON."""
+        if self.card.max_positions and self.window > self.card.max_positions:
+            raise OptionError(
+                f"max_length={self.window} is more than this model's {self.card.max_positions} positions. "
+                "Leave it out: long_text decides what happens to longer texts."
+            )
+        self.room(self.card.tokenizer.single)
+
+    @abstractmethod
+    def encode(self, columns: Columns) -> Encoded[State]:
+        """Rows, none of them null or blank, to sequences that fit the window."""
+
+    @abstractmethod
+    def decode(self, encoded: Encoded[State], outputs: Array) -> pa.Array:
+        """One value a row. `outputs` has an item for each sequence or, from a token head, each token."""
+
+    @cached_property
+    def null_and_blank(self) -> pa.Array:
+        """The results for a null row and for a blank one."""
+        # Spark's pandas path has no null struct, only a struct of nulls, and both paths must agree.
+        null: dict[str, None] | None = {} if pa.types.is_struct(self.result_type) else None
+        return pa.array([null, null if self.blank is None else self.blank], self.result_type)
+
+    def text_columns(self, columns: Columns) -> Columns:
+        """The columns in which blank text gives the blank result."""
+        return columns
+
+    def known_good(self, width: int) -> Columns:
+        """A row that fails only when the fault is not in the data."""
+        return [["a"]] * width
+
+    def room(self, template: Template, reserved: int = 0) -> int:
+        """How many of the text's own tokens fit in a window."""
+        room = self.window - template.size - reserved
+        if room < 1:
+            raise OptionError(
+                f"A window of {self.window} tokens leaves no room for text beside {template.size + reserved} "
+                "special and prompt tokens. Raise max_length."
+            )
+        return room
+
+    def cut_rows(self, lengths: Array, room: int | Array) -> Array:
+        """Applies `long_text` to rows of these lengths: which of them are to be truncated."""
+        over: Array = lengths > room
+        if self.long_text == "error" and over.any():
+            advice = "Pass long_text='window' or 'truncate' to process it."
+            raise Refusal(
+                {
+                    int(
+                        row
+                    ): f"The text has {lengths[row]} tokens, too many for a window of {self.window}. {advice}"
+                    for row in np.flatnonzero(over)
+                }
+            )
+        return over & (self.long_text == "truncate")
+
+
+def list_array(values: pa.Array, counts: Array) -> pa.Array:
+    """`values`, grouped into lists of these sizes."""
+    offsets = np.zeros(len(counts) + 1, np.int32)
+    counts.cumsum(out=offsets[1:])
+    return pa.ListArray.from_arrays(offsets, values)
+
+
+def softmax(logits: Array) -> Array:
+    shifted: Array = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    shifted /= shifted.sum(axis=-1, keepdims=True)
+    return shifted

@@ -1,0 +1,82 @@
+"""Text classification and regression, of single texts and of pairs."""
+
+import numpy as np
+import pyarrow as pa
+
+from sparkinfer.errors import ModelError
+from sparkinfer.models.prepared import Model
+from sparkinfer.options import Options, check_positive
+from sparkinfer.sequences import Array
+from sparkinfer.tasks.base import Columns, Encoded, Task, list_array, softmax
+from sparkinfer.tasks.windows import (
+    all_windows,
+    assemble,
+    first_windows,
+    pair_windows,
+    truncated_pairs,
+    weighted_mean,
+)
+
+_SCORED = pa.struct([("label", pa.string()), ("score", pa.float32())])
+
+
+class Classification(Task[Array]):
+    """The state is each window's weight."""
+
+    name = "classification"
+    head = "sequence"
+
+    def __init__(self, model: Model, options: Options, top_k: int | None = None) -> None:
+        super().__init__(model, options)
+        check_positive(top_k=top_k)
+        self.top_k = top_k
+        self.labels = pa.array(self.card.labels, pa.string())
+        self.result_type = pa.struct([*_SCORED, ("scores", pa.list_(_SCORED))]) if top_k else _SCORED
+        if self.card.tokenizer.pair:
+            self.signatures = (("text",), ("text", "text_pair"))
+
+    def encode(self, columns: Columns) -> Encoded[Array]:
+        if len(columns) == 2:
+            return self._encode_pairs(columns)
+        template = self.card.tokenizer.single
+        tokens, room = self.model.tokenizer.encode(columns[0]), self.room(template)
+        cut = self.cut_rows(tokens.lengths, room)
+        windows = (all_windows if self.long_text == "window" else first_windows)(tokens, room)
+        return Encoded(assemble(template, windows), windows.rows, cut, windows.lengths)
+
+    def _encode_pairs(self, columns: Columns) -> Encoded[Array]:
+        template = self.card.tokenizer.pair
+        if template is None:
+            raise ModelError("This model's tokenizer does not take pairs of texts.")
+        first, second = map(self.model.tokenizer.encode, columns)
+        room = self.room(template)
+        cut = self.cut_rows(first.lengths + second.lengths, room)
+        if self.long_text == "window":
+            left, right, cut = pair_windows(first, second, room)
+        else:
+            left, right = truncated_pairs(first, second, room)
+        weights = np.where((first.lengths > second.lengths)[left.rows], left.lengths, right.lengths)
+        return Encoded(assemble(template, left, right), left.rows, cut, weights)
+
+    def decode(self, encoded: Encoded[Array], outputs: Array) -> pa.Array:
+        return self.rank(weighted_mean(self._scores(outputs), encoded.owners, encoded.state))
+
+    def rank(self, scores: Array) -> pa.Array:
+        """The result for each row of label scores."""
+        best = scores.argmax(axis=1)
+        fields = [self.labels.take(pa.array(best)), pa.array(scores.max(axis=1))]
+        if self.top_k:
+            order = np.argsort(-scores, axis=1, kind="stable")[:, : self.top_k]
+            ranked = [self.labels.take(order.ravel()), pa.array(np.take_along_axis(scores, order, 1).ravel())]
+            counts = np.full(len(order), order.shape[1])
+            fields.append(list_array(pa.StructArray.from_arrays(ranked, fields=list(_SCORED)), counts))
+        return pa.StructArray.from_arrays(fields, fields=list(self.result_type))
+
+    def _scores(self, logits: Array) -> Array:
+        problem = self.card.config.get("problem_type")
+        if problem == "regression":
+            return logits
+        if problem == "multi_label_classification" or logits.shape[1] == 1:
+            sigmoid: Array = np.exp(-np.logaddexp(0, -logits))
+            return sigmoid
+        return softmax(logits)

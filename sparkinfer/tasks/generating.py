@@ -1,0 +1,39 @@
+"""What the tasks that generate text share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from sparkinfer.errors import OptionError
+from sparkinfer.options import GeneratingOptions, check_positive
+from sparkinfer.sequences import Array
+from sparkinfer.tasks.base import Encoded, State, Task
+
+
+class Generating(Task[State]):
+    head = "text"
+    keywords = GeneratingOptions
+    result_type = pa.string()
+    blank = ""
+
+    def set_generation(self, for_task: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
+        """The model's settings, under those that it declares for this task, under the user's."""
+        check_positive(num_beams=overrides.get("num_beams"), max_new_tokens=overrides.get("max_new_tokens"))
+        settings = {**self.card.generation, **for_task, **overrides, "num_return_sequences": 1}
+        # max_length counts the decoder's start token. Without it, generate would stop at 20 tokens.
+        total = settings.pop("max_length", None) or self.card.window
+        positions = self.card.max_positions
+        settings.setdefault("max_new_tokens", min(total, positions or total) - 1)
+        if positions and settings["max_new_tokens"] > positions:
+            raise OptionError(f"max_new_tokens must be at most this model's {positions} positions.")
+        self.settings = settings
+
+    def generated_texts(self, encoded: Encoded[State], outputs: Array) -> list[str]:
+        """The text of each output. Rows whose output reached the limit are marked as cut."""
+        lengths = np.fromiter(map(len, outputs), np.int64, len(outputs))
+        encoded.cut[encoded.owners[lengths >= self.settings["max_new_tokens"]]] = True
+        # Not every tokenizer counts its language codes as special.
+        codes = set(self.card.languages.token_ids.values())
+        return self.model.tokenizer.decode([[i for i in ids if i not in codes] for ids in outputs])

@@ -1,0 +1,63 @@
+"""Cuts text into sentences, and sentences into smaller pieces, as spans that leave out only white space."""
+
+import re
+from itertools import pairwise
+
+import sentencex
+
+Span = tuple[int, int]
+
+LINE_BREAKS = "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"
+_LINE = re.compile(f"[^{LINE_BREAKS}]+")
+_BREAKS = [re.compile(pattern) for pattern in (r"[.!?;:]\s|[。！？；：]", r"[,)]\s|[，、]", r"\s")]
+_BLOCK = 8192
+
+
+def split_sentences(text: str, language: str) -> list[Span]:
+    """A line break always ends a sentence."""
+    cuts = [0]
+    for line in _LINE.finditer(text):
+        start, end = line.span()
+        # The splitter's time grows faster than its input, so it is shown a long line in blocks.
+        while start < end:
+            stop = min(start + _BLOCK, end)
+            found = [
+                start + b["start_index"]
+                for b in sentencex.get_sentence_boundaries(language, text[start:stop])
+            ]
+            found = [cut for cut in found if start < cut < stop]
+            if stop == end:
+                found.append(end)
+            elif not found:
+                found.append(_break_near(text, start, stop))
+            cuts += found
+            start = found[-1]
+    return _trimmed(text, [*cuts, len(text)])
+
+
+def split_evenly(text: str, span: Span, parts: int) -> list[Span]:
+    """At least `parts` pieces of about one size, cut at a clause or a space where there is one."""
+    start, end = span
+    size = -(-(end - start) // parts)
+    cuts = [start]
+    while end - cuts[-1] > size * 5 // 4:
+        cuts.append(_break_near(text, cuts[-1] + size * 3 // 4, cuts[-1] + size * 5 // 4))
+    return _trimmed(text, [*cuts, end])
+
+
+def _break_near(text: str, start: int, end: int) -> int:
+    """The best place to cut in (start, end]."""
+    for pattern in _BREAKS:
+        if found := [match.end() for match in pattern.finditer(text, start, end)]:
+            return found[-1]
+    return end
+
+
+def _trimmed(text: str, cuts: list[int]) -> list[Span]:
+    spans = []
+    for start, end in pairwise(cuts):
+        piece = text[start:end]
+        if size := len(piece.strip()):
+            first = end - len(piece.lstrip())
+            spans.append((first, first + size))
+    return spans

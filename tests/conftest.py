@@ -1,0 +1,95 @@
+import os
+from functools import cache
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.update(
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    ORT_DISABLE_TELEMETRY="1",
+    DO_NOT_TRACK="1",
+    SPARK_LOCAL_IP="127.0.0.1",
+    OMP_NUM_THREADS="1",
+)
+settings.register_profile(
+    "quick",
+    max_examples=60,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_dir(tmp_path_factory):
+    """Models are prepared afresh by each run. Downloads stay in the Hub's own cache: see `hub`."""
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRANSFORMERS_CACHE", str(folder))
+        yield folder
+
+
+@pytest.fixture(autouse=True)
+def _nothing_said_yet():
+    from sparkinfer import logs
+
+    logs._said.clear()
+
+
+@pytest.fixture(scope="session")
+def hub():
+    """The folder of a real model."""
+    from huggingface_hub import snapshot_download
+
+    return cache(
+        lambda name: Path(
+            snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.model", "model.safetensors"])
+        )
+    )
+
+
+def _maker(name, tmp_path_factory):
+    from tests import tiny
+
+    made = {}
+
+    def make(*arguments, **keywords):
+        key = repr((arguments, keywords))
+        if key not in made:
+            made[key] = getattr(tiny, name)(tmp_path_factory.mktemp(arguments[0]), *arguments, **keywords)
+        return made[key]
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    return _maker("encoder", tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def translator(tmp_path_factory):
+    return _maker("translator", tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def spark(tmp_path_factory):
+    from sparkinfer.spark.session import get_session
+
+    session = get_session(
+        "local[1]",
+        **{
+            "spark.ui.enabled": "false",
+            "spark.ui.showConsoleProgress": "false",
+            "spark.sql.shuffle.partitions": "2",
+            "spark.sql.warehouse.dir": str(tmp_path_factory.mktemp("warehouse")),
+            "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1",
+        },
+    )
+    yield session
+    session.stop()

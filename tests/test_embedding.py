@@ -1,0 +1,80 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from sentence_transformers import SentenceTransformer, models
+
+from sparkinfer import ModelError
+from sparkinfer.tasks.embedding import Embedding
+from tests.helpers import MINILM, run, runner
+from tests.tiny import SENTENCES
+
+TEXTS = [*SENTENCES, " ".join(SENTENCES * 3)]
+
+
+def saved(folder, base, mode="mean", after=(), include_prompt=True, **keywords):
+    modules = [
+        models.Transformer(str(base), max_seq_length=24),
+        models.Pooling(32, pooling_mode=mode, include_prompt=include_prompt),
+        *after,
+    ]
+    SentenceTransformer(modules=modules, device="cpu", **keywords).save(str(folder), create_model_card=False)
+    return folder
+
+
+def assert_matches(model, backend="auto", on="packed", reference=None, **arguments):
+    expected = SentenceTransformer(str(model), device="cpu").encode(TEXTS, **(reference or arguments))
+    ours = run(Embedding, model, TEXTS, options={"backend": backend}, on=on, **arguments)
+    np.testing.assert_allclose(ours, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"])
+def test_each_pooling_matches_on_both_backends(encoder, tmp_path, mode):
+    model = saved(tmp_path, encoder("bert", "embedding"), mode)
+    assert_matches(model)
+    assert_matches(model, "transformers", on="transformers")
+
+
+def test_dense_layers_and_normalisation_apply_in_order(encoder, tmp_path):
+    last = models.Dense(16, 8, bias=False, activation_function=torch.nn.Identity())
+    after = [models.Dense(32, 16), models.Normalize(), last]
+    assert_matches(saved(tmp_path, encoder("xlm-roberta", "embedding"), "cls", after))
+
+
+@pytest.mark.parametrize("include_prompt", [True, False])
+def test_prompts_apply_by_default_by_name_and_as_text(encoder, tmp_path, include_prompt):
+    prompts = {"prompts": {"query": "Who: ", "passage": "The letter: "}, "default_prompt_name": "query"}
+    model = saved(tmp_path, encoder("bert", "embedding"), include_prompt=include_prompt, **prompts)
+    assert_matches(model)
+    assert_matches(model, prompt="passage", reference={"prompt_name": "passage"})
+    assert_matches(model, prompt="Bring: ")
+
+
+@pytest.mark.parametrize(("family", "backend"), [("distilbert", "packed"), ("mpnet", "transformers")])
+def test_a_plain_encoder_is_mean_pooled(encoder, family, backend):
+    assert_matches(encoder(family, "masked", pad_token_id=int(family == "mpnet")), on=backend)
+
+
+def test_a_real_model_matches_and_counts_what_it_cuts(hub):
+    assert_matches(hub(MINILM))
+    ours = runner(Embedding, hub(MINILM))
+    ours.run(TEXTS)
+    assert ours.counters.cuts == 1
+
+
+def test_windows_are_averaged_when_asked_for(hub):
+    ours = runner(Embedding, hub(MINILM), {"long_text": "window", "max_length": 8})
+    halves = ["the shop opens at nine .", "dogs must stay outside ."]
+    whole, first, second = np.array(ours.run([" ".join(halves), *halves]).to_pylist())
+    mean = 6 * first + 5 * second
+    np.testing.assert_allclose(whole, mean / np.linalg.norm(mean), atol=1e-5)
+    assert ours.counters.cuts == 0
+
+
+def test_a_module_that_we_cannot_run_is_refused(encoder, tmp_path):
+    model = saved(tmp_path, encoder("bert", "embedding"))
+    modules = json.loads((model / "modules.json").read_text())
+    (model / "modules.json").write_text(json.dumps([*modules, {"type": "custom.Rotate", "path": "2_Rotate"}]))
+    with pytest.raises(ModelError, match=r"custom\.Rotate"):
+        runner(Embedding, model)

@@ -1,0 +1,217 @@
+"""Tiny models with random weights and real tokenizers, made without a download."""
+
+import json
+from pathlib import Path
+
+import sentencepiece
+import tokenizers
+import torch
+import transformers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+SENTENCES = [
+    "The shop opens at nine.",
+    "Bring your card, and leave the dogs outside!",
+    "Wojciechowski visited Ouagadougou in May 2021.",
+    "AT&T isn't buying Müller-Thurgau GmbH (yet).",
+    "Good.",
+    "A long, slow and quite joyless film that very few people will want to sit through twice.",
+    "Who wrote the letter?",
+    "Die Bürgermeisterin von Köln besuchte Zürich.",
+    "Президент посетил Москву, затем Санкт-Петербург.",
+    "奧巴馬訪問了北京和上海。",
+    "Zebras quickly vex the jaded fox; 3456789 times.",
+    "Le café ferme à six heures.",
+]
+NER_LABELS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]
+WINDOW = 64
+
+_HEADS = {
+    "sequence": transformers.AutoModelForSequenceClassification,
+    "token": transformers.AutoModelForTokenClassification,
+    "span": transformers.AutoModelForQuestionAnswering,
+    "embedding": transformers.AutoModel,
+    "masked": transformers.AutoModelForMaskedLM,
+    "causal": transformers.AutoModelForCausalLM,
+}
+_TOKENIZER_OF = {"roberta": "bytes", "gpt2": "bytes", "xlm-roberta": "pieces", "camembert": "pieces"}
+
+
+def wordpiece(texts, size, types=True, window=WINDOW):
+    backend = tokenizers.Tokenizer(models.WordPiece(unk_token="[UNK]"))
+    backend.normalizer = normalizers.BertNormalizer(lowercase=False)
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.decoder = decoders.WordPiece()
+    specials = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
+    trainer = trainers.WordPieceTrainer(
+        vocab_size=size, special_tokens=[*specials.values()], show_progress=False
+    )
+    backend.train_from_iterator(texts, trainer)
+    backend.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    return _wrap(backend, specials, types, window)
+
+
+def roberta_style(kind, texts=SENTENCES, size=400, window=WINDOW):
+    """Byte-level BPE as RoBERTa has it, or pieces that hold their leading space, as XLM-R's do."""
+    backend = tokenizers.Tokenizer(models.BPE(unk_token="<unk>"))
+    specials = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
+    if kind == "bytes":
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder, alphabet = decoders.ByteLevel(), pre_tokenizers.ByteLevel.alphabet()
+    else:
+        backend.pre_tokenizer, backend.decoder, alphabet = (
+            pre_tokenizers.Metaspace(),
+            decoders.Metaspace(),
+            [],
+        )
+    trainer = trainers.BpeTrainer(
+        vocab_size=size if kind == "bytes" else size - 200,
+        special_tokens=[*specials.values()],
+        initial_alphabet=alphabet,
+        show_progress=False,
+    )
+    backend.train_from_iterator(texts, trainer)
+    backend.post_processor = processors.RobertaProcessing(
+        ("</s>", 2), ("<s>", 0), trim_offsets=kind == "bytes", add_prefix_space=False
+    )
+    return _wrap(backend, specials, False, window)
+
+
+def _wrap(backend, specials, types, window):
+    names = ["input_ids", *["token_type_ids"] * types, "attention_mask"]
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, model_input_names=names, model_max_length=window, **specials
+    )
+
+
+def randomize(network, scale=0.25):
+    """The default initialisation has zero biases and nearly constant outputs, which would hide faults."""
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in network.named_parameters():
+        if weight.requires_grad:
+            is_gain = weight.ndim == 1 and name.endswith("weight")
+            weight.data = torch.randn(weight.shape, generator=generator) * scale + is_gain
+    return network.eval()
+
+
+def encoder(folder: Path, family, head, labels=None, **config):
+    kind = _TOKENIZER_OF.get(family)
+    tokenizer = roberta_style(kind) if kind else wordpiece(SENTENCES, 260, types=family != "distilbert")
+    labels = labels or (
+        NER_LABELS if head == "token" else ["no", "maybe", "yes"][: 2 if head == "span" else 3]
+    )
+    shape = {
+        "vocab_size": len(tokenizer),
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "hidden_dim" if family == "distilbert" else "intermediate_size": 48,
+        "max_position_embeddings": WINDOW + 2 * (family in ("roberta", "xlm-roberta", "camembert", "mpnet")),
+        "pad_token_id": tokenizer.pad_token_id,
+        "id2label": dict(enumerate(labels)),
+        "label2id": {label: i for i, label in enumerate(labels)},
+    }
+    network = _HEADS[head].from_config(transformers.AutoConfig.for_model(family, **shape | config))
+    randomize(network).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def translator(folder: Path, family, targets=(), **generation):
+    """`family` is t5, marian, m2m_100, nllb, mbart, mbart50, bart or pegasus."""
+    folder.mkdir(exist_ok=True)
+    tokenizer = _translator_tokenizer(folder, family, targets)
+    size = max(*tokenizer.get_vocab().values(), *tokenizer.all_special_ids, *tokenizer("a").input_ids) + 1
+    ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id, "vocab_size": size}
+    start = tokenizer.pad_token_id if family in ("t5", "marian", "pegasus") else tokenizer.eos_token_id
+    if family == "t5":
+        pairs = {
+            f"translation_{a}_to_{b}": {"prefix": f"{a} to {b}: "} for a, b in [("en", "de"), ("fr", "de")]
+        }
+        shape = {"d_kv": 16, "d_ff": 48, "num_layers": 2, "num_heads": 2, "task_specific_params": pairs}
+    else:
+        sides = {"layers": 2, "attention_heads": 2, "ffn_dim": 48}
+        shape = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in sides.items()}
+        shape |= {
+            "max_position_embeddings": 128,
+            "scale_embedding": family != "bart",
+            "forced_eos_token_id": None,
+        }
+    kind = {"nllb": "m2m_100", "mbart50": "mbart"}.get(family, family)
+    config = transformers.AutoConfig.for_model(kind, d_model=32, decoder_start_token_id=start, **ids, **shape)
+    network = randomize(transformers.AutoModelForSeq2SeqLM.from_config(config), 0.5)
+    if family == "t5":
+        network.shared.weight.data *= 0.5
+        network.decoder.final_layer_norm.weight.data *= torch.tensor([4.0, -4.0]).repeat(16)
+    # So that some outputs end early, and none holds a special token.
+    network.lm_head.weight.data[tokenizer.eos_token_id] *= 1.6
+    network.lm_head.weight.data[[i for i in tokenizer.all_special_ids if i != tokenizer.eos_token_id]] *= 0.1
+    network.generation_config.update(**{"max_length": 16, **generation})
+    network.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def _translator_tokenizer(folder, family, targets):
+    if family in ("t5", "bart", "pegasus"):
+        return roberta_style("pieces")
+    pieces = folder / "sentencepiece.bpe.model"
+    with pieces.open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(SENTENCES),
+            model_writer=file,
+            vocab_size=200,
+            model_type="bpe" if family in ("nllb", "m2m_100") else "unigram",
+            hard_vocab_limit=False,
+            character_coverage=1.0,
+            minloglevel=2,
+        )
+    processor = sentencepiece.SentencePieceProcessor(model_file=str(pieces))
+    own = [processor.id_to_piece(i) for i in range(3, len(processor))]
+    vocabulary = folder / "vocab.json"
+    if family == "marian":
+        tokens = ["</s>", "<unk>", *own, *(f">>{code}<<" for code in targets), "<pad>"]
+        vocabulary.write_text(json.dumps({token: i for i, token in enumerate(tokens)}))
+        return transformers.MarianTokenizer(
+            str(pieces),
+            str(pieces),
+            str(vocabulary),
+            source_lang="en",
+            target_lang="roa" if targets else "fr",
+        )
+    if family == "m2m_100":
+        vocabulary.write_text(
+            json.dumps({t: i for i, t in enumerate(["<s>", "<pad>", "</s>", "<unk>", *own])})
+        )
+        return transformers.M2M100Tokenizer(str(vocabulary), str(pieces))
+    name = {"nllb": "NllbTokenizer", "mbart": "MBartTokenizer", "mbart50": "MBart50Tokenizer"}[family]
+    codes = {"additional_special_tokens": ["deu_Latn", "eng_Latn", "fra_Latn"]} if family == "nllb" else {}
+    return getattr(transformers, name).from_pretrained(folder, **codes)
+
+
+def users_onnx(
+    folder: Path, model, head, names=("input_ids", "attention_mask"), shape=None, dtype=torch.int64
+):
+    """An export as users make it by hand. `shape` fixes the batch size and the length."""
+
+    class Plain(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.network = _HEADS[head].from_pretrained(model, attn_implementation="eager")
+
+        def forward(self, *inputs):
+            return self.network(**dict(zip(names, inputs, strict=True)))[0]
+
+    example = torch.ones(shape or (2, 9), dtype=dtype)
+    example[0, -1] = 0
+    torch.onnx.export(
+        Plain().eval(),
+        tuple(example.clone() for _ in names),
+        str(folder / "users.onnx"),
+        input_names=list(names),
+        output_names=["logits"],
+        dynamic_axes=None if shape else {name: {0: "b", 1: "n"} for name in names},
+        opset_version=17,
+        dynamo=False,
+    )
+    return folder / "users.onnx"

@@ -71,7 +71,7 @@ def encoder(model, backend="auto"):
             rivals = {
                 f"sparkinfer, {runner.job.backend}": (runner.run, inputs),
                 f"sorted float16 model, {budget} tokens a batch": (experts[budget], inputs),
-                "pipeline, batch size 32": (pipeline, [rows[: count // 10] for rows in inputs]),
+                "pipeline, batch size 32": (pipeline, [rows[: count // 20] for rows in inputs]),
             }
             title = f"BERT-base, {kind} of {tokens:.0f} tokens, tokenizing on {threads} cores"
             report(f"{title} (scores within {error:.0e} of float32)", in_turns(rivals))

@@ -52,6 +52,8 @@ class Sequences:
         return ranges(self.starts[chosen], self.lengths[chosen])
 
     def take(self, chosen: Array) -> "Sequences":
+        if len(chosen) == len(self) == 1:
+            return self
         tokens = self.token_indices(chosen)
         return Sequences(
             self.ids[tokens], self.lengths[chosen], None if self.types is None else self.types[tokens]

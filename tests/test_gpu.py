@@ -22,7 +22,7 @@ TEXTS = [
 TASKS = {
     "sequence": (Classification, {"top_k": 3}, lambda row: sorted(s["score"] for s in row["scores"])),
     "token": (Ner, {"aggregation": "none"}, lambda row: [e["score"] for e in row]),
-    "embedding": (Embedding, {}, lambda row: row),
+    "embedding": (Embedding, {}, lambda row: row / np.linalg.norm(row)),
 }
 
 

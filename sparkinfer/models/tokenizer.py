@@ -4,12 +4,10 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from itertools import chain
 from pathlib import Path
 
-import numpy as np
-
 from sparkinfer.models.card import TokenizerCard
+from sparkinfer.models.word_cache import WordCache, encode_with_offsets, splits_at_spaces
 from sparkinfer.sequences import Array, Sequences
 
 TOKENIZER_FILE = "sparkinfer-tokenizer.json"
@@ -47,16 +45,22 @@ class FastTokenizer(Tokenizer):
         self.backend = tokenizers.Tokenizer.from_file(str(folder / TOKENIZER_FILE))
         self.backend.no_padding()
         self.backend.no_truncation()
+        self._words = WordCache(self.backend) if splits_at_spaces(self.backend) else None
 
     def encode(self, texts: Sequence[str]) -> Sequences:
+        if self._words and _is_bulk(texts):
+            return self._words.encode(texts, with_offsets=False)[0]
+        if len(texts) == 1:  # Waking the library's threads takes longer than one sentence.
+            return Sequences.of([self.backend.encode(texts[0], add_special_tokens=False).ids])
         return Sequences.of([e.ids for e in self.backend.encode_batch_fast(texts, add_special_tokens=False)])
 
     def encode_with_offsets(self, texts: Sequence[str]) -> tuple[Sequences, Array]:
         """Also each token's start and end in its text, in code points."""
-        encodings = self.backend.encode_batch(texts, add_special_tokens=False)
-        tokens = Sequences.of([e.ids for e in encodings])
-        offsets = chain.from_iterable(chain.from_iterable(e.offsets for e in encodings))
-        return tokens, np.fromiter(offsets, np.int64, 2 * len(tokens.ids)).reshape(-1, 2)
+        if self._words and _is_bulk(texts):
+            tokens, spans = self._words.encode(texts, with_offsets=True)
+            assert spans is not None
+            return tokens, spans
+        return encode_with_offsets(self.backend, texts)
 
     def _decode(self, rows: list[list[int]]) -> list[str]:
         return list(self.backend.decode_batch(rows, skip_special_tokens=True))
@@ -104,6 +108,10 @@ class TransformersTokenizer(Tokenizer):
 
     def _decode(self, rows: list[list[int]]) -> list[str]:
         return [self._tokenizer.decode(row, skip_special_tokens=True) for row in rows]
+
+
+def _is_bulk(texts: Sequence[str]) -> bool:
+    return len(texts) > 16 or sum(map(len, texts)) > 2000
 
 
 def load_tokenizer(folder: Path, card: TokenizerCard, trust_remote_code: bool) -> Tokenizer:

@@ -74,11 +74,14 @@ class Rows:
 
     def counts(self) -> tuple[int, int, int]:
         """The nulls, failures and cuts, with repeats counted."""
-        repeats = np.bincount(self._distinct_of, minlength=len(self._distinct))
-        return int(repeats @ self._null), int(repeats[list(self.errors)].sum()), int(repeats @ self._cut)
+        failures = np.isin(self._distinct_of, list(self.errors)).sum() if self.errors else 0
+        nulls, cuts = (np.count_nonzero(flags[self._distinct_of]) for flags in (self._null, self._cut))
+        return int(nulls), int(failures), int(cuts)
 
     def results(self) -> pa.Array:
-        results = pa.concat_arrays(self._results).take(pa.array(self._slots[self._distinct_of]))
+        slots = self._slots[self._distinct_of]
+        in_order = len(self._results) == 2 and np.array_equal(slots, np.arange(2, self._stored))
+        results = self._results[1] if in_order else pa.concat_arrays(self._results).take(pa.array(slots))
         if self._on_error != "report":
             return results
         errors = pa.array([self.errors.get(row) for row in self._distinct_of.tolist()], pa.string())

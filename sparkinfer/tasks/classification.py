@@ -30,7 +30,7 @@ class Classification(Task[Array]):
         super().__init__(model, options)
         check_positive(top_k=top_k)
         self.top_k = top_k
-        self.labels = pa.array(self.card.labels, pa.string())
+        self.labels = np.array(self.card.labels, object)
         self.result_type = pa.struct([*_SCORED, ("scores", pa.list_(_SCORED))]) if top_k else _SCORED
         if self.card.tokenizer.pair:
             self.signatures = (("text",), ("text", "text_pair"))
@@ -64,10 +64,10 @@ class Classification(Task[Array]):
     def rank(self, scores: Array) -> pa.Array:
         """The result for each row of label scores."""
         best = scores.argmax(axis=1)
-        fields = [self.labels.take(pa.array(best)), pa.array(scores.max(axis=1))]
+        fields = [pa.array(self.labels[best], pa.string()), pa.array(scores.max(axis=1))]
         if self.top_k:
             order = np.argsort(-scores, axis=1, kind="stable")[:, : self.top_k]
-            ranked = [self.labels.take(order.ravel()), pa.array(np.take_along_axis(scores, order, 1).ravel())]
+            ranked = [pa.array(self.labels[order.ravel()], pa.string()), pa.array(np.take_along_axis(scores, order, 1).ravel())]
             counts = np.full(len(order), order.shape[1])
             fields.append(list_array(pa.StructArray.from_arrays(ranked, fields=list(_SCORED)), counts))
         return pa.StructArray.from_arrays(fields, fields=list(self.result_type))

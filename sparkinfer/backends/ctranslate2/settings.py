@@ -28,6 +28,9 @@ _WITHOUT_EFFECT = {
     *("use_cache", "cache_implementation", "num_return_sequences"),
     *("temperature", "top_k", "top_p", "min_p", "typical_p"),  # Read only when sampling.
 }
+_PATIENCE = 2.5
+"""Without early_stopping, generate goes on until no running beam looks better than the finished ones.
+CTranslate2 counts finished beams instead. Waiting for this many times the beam size came closest."""
 _NEUTRAL_AT_ONE = {"repetition_penalty", "encoder_repetition_penalty", "num_beam_groups"}
 
 
@@ -83,6 +86,3 @@ def decoding_options(settings: Mapping[str, Any]) -> dict[str, Any]:
 def _min_new_tokens(settings: Mapping[str, Any]) -> int:
     # min_length counts the decoder's start token.
     return int(settings.get("min_new_tokens") or max((settings.get("min_length") or 0) - 1, 0))
-
-
-_PATIENCE = 2.0

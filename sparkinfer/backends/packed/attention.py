@@ -27,7 +27,7 @@ def choose_attention(device: torch.device, dtype: torch.dtype, head_size: int) -
         return by_length
     ampere = torch.cuda.get_device_capability(device)[0] >= 8
     if ampere and dtype != torch.float32 and head_size <= 256:
-        return flash
+        return fastest
     return memory_efficient if ampere or dtype != torch.bfloat16 else by_length
 
 
@@ -43,6 +43,12 @@ def by_length(query: Tensor, key: Tensor, value: Tensor, layout: Layout, first_o
         results.append(attended.transpose(1, 2).flatten(0, 1))
         row, token = row + count, tokens.stop
     return torch.cat(results) if len(results) > 1 else results[0]
+
+
+def fastest(query: Tensor, key: Tensor, value: Tensor, layout: Layout, first_only: bool) -> Tensor:
+    """Flash attention works in tiles of 128 tokens, which sentences leave mostly empty."""
+    kernel = flash if len(key) > 64 * (len(layout.bounds) - 1) else memory_efficient
+    return kernel(query, key, value, layout, first_only)
 
 
 def flash(query: Tensor, key: Tensor, value: Tensor, layout: Layout, first_only: bool) -> Tensor:

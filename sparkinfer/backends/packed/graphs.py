@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ from sparkinfer.sequences import Array
 
 _MOST_TOKENS = 4096
 _MOST_GRAPHS = 32
+# cuBLAS keeps a workspace for each stream that it has seen, for the life of the process.
+_capture_stream = cache(torch.cuda.Stream)
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Graphs:
         self._seen: Counter[tuple[int, int]] = Counter()
         # One pool is safe because each graph's outputs are copied out before the next graph runs.
         self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream(device)
+        self._stream = _capture_stream(device)
 
     def run(self, tokens: Array, bounds: Array) -> Tensor | None:
         """The outputs, with spare rows at the end and good until the next call. None if no graph serves."""
@@ -45,12 +48,11 @@ class Graphs:
             if self._seen[shape] < 3:
                 return None
         size = len(tokens) * shape[0]
-        host = torch.zeros(size + shape[1] + 1, dtype=torch.int32, pin_memory=True)
+        host = torch.empty(size + shape[1] + 1, dtype=torch.int32, pin_memory=True)
         values = host.numpy()
+        values[:size], values[size:] = 0, count
         values[:size].reshape(len(tokens), -1)[:, :count] = tokens
-        values[size:] = (
-            np.pad(bounds, (0, shape[1] - rows), constant_values=count) if shape[1] > rows else bounds
-        )
+        values[size : size + len(bounds)] = bounds
         if shape not in self._graphs:
             self._graphs[shape] = self._capture(host.to(self._device), size, shape[0])
         graph = self._graphs[shape]

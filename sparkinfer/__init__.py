@@ -7,19 +7,40 @@ from sparkinfer.errors import DeviceError, EngineError, ModelError, OptionError,
 
 if TYPE_CHECKING:
     from sparkinfer.engines import build_engine, export_onnx
-    from sparkinfer.udfs.encoders import classification_udf, embedding_udf, ner_udf
-    from sparkinfer.udfs.generators import translation_udf
+    from sparkinfer.spark.entities import redact, show_entities
+    from sparkinfer.spark.scheduling import rebalance, with_inference
+    from sparkinfer.udfs.encoders import (
+        chunk_udf,
+        classification_udf,
+        embedding_udf,
+        ner_udf,
+        question_answering_udf,
+        rerank_udf,
+        zero_shot_udf,
+    )
+    from sparkinfer.udfs.generators import generation_udf, summarization_udf, translation_udf
     from sparkinfer.udfs.metrics import metrics
+    from sparkinfer.udfs.pipelines import pipeline_udf
+    from sparkinfer.udfs.tensorrt import tensorrt_udf
 
 # Imported on first use, so that the core runs where there is no pyspark.
 _MODULES = {
-    "build_engine": "engines",
-    "export_onnx": "engines",
-    "classification_udf": "udfs.encoders",
-    "embedding_udf": "udfs.encoders",
-    "ner_udf": "udfs.encoders",
-    "translation_udf": "udfs.generators",
-    "metrics": "udfs.metrics",
+    "engines": ("build_engine", "export_onnx"),
+    "spark.entities": ("redact", "show_entities"),
+    "spark.scheduling": ("rebalance", "with_inference"),
+    "udfs.encoders": (
+        "chunk_udf",
+        "classification_udf",
+        "embedding_udf",
+        "ner_udf",
+        "question_answering_udf",
+        "rerank_udf",
+        "zero_shot_udf",
+    ),
+    "udfs.generators": ("generation_udf", "summarization_udf", "translation_udf"),
+    "udfs.metrics": ("metrics",),
+    "udfs.pipelines": ("pipeline_udf",),
+    "udfs.tensorrt": ("tensorrt_udf",),
 }
 
 __all__ = [
@@ -30,19 +51,34 @@ __all__ = [
     "RowError",
     "SparkInferError",
     "build_engine",
+    "chunk_udf",
     "classification_udf",
-    "export_onnx",
     "embedding_udf",
+    "export_onnx",
+    "generation_udf",
     "metrics",
     "ner_udf",
+    "pipeline_udf",
+    "question_answering_udf",
+    "rebalance",
+    "redact",
+    "rerank_udf",
+    "show_entities",
+    "summarization_udf",
+    "tensorrt_udf",
     "translation_udf",
+    "with_inference",
+    "zero_shot_udf",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'sparkinfer' has no attribute {name!r}")
-    return getattr(import_module(f"sparkinfer.{_MODULES[name]}"), name)
+    if name in ("ml", "mlflow"):
+        return import_module(f"sparkinfer.{name}")
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"sparkinfer.{module}"), name)
+    raise AttributeError(f"module 'sparkinfer' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

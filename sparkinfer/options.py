@@ -22,6 +22,7 @@ class CommonOptions(TypedDict, total=False):
     revision: str | None
     token: str | bool | None
     trust_remote_code: bool
+    tokenizer: object
     cache_dir: str | os.PathLike[str] | None
     device: Device
     precision: Precision

@@ -72,3 +72,13 @@ class Sequences:
             inputs["token_type_ids"] = np.zeros(mask.shape, np.int64)
             inputs["token_type_ids"][mask] = self.types
         return inputs
+
+
+@dataclass(frozen=True)
+class Items(Sequences):
+    """Inputs that a backend tokenizes or decodes itself. They have no ids, and `lengths` is their cost."""
+
+    values: Sequence[Any] = ()
+
+    def take(self, chosen: Array) -> "Items":
+        return Items(self.ids, self.lengths[chosen], values=[self.values[i] for i in chosen])

@@ -31,6 +31,7 @@ def cache_dir(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cache")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRANSFORMERS_CACHE", str(folder))
+        patch.setenv("SPARKINFER_LOCAL_DIR", str(tmp_path_factory.mktemp("node")))
         yield folder
 
 
@@ -78,18 +79,35 @@ def translator(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def spark(tmp_path_factory):
+def start_spark(tmp_path_factory):
+    """Gives a session of one kind at a time, all in one JVM. A module that needs another kind restarts it."""
+    from pyspark import SparkConf, SparkContext
+
     from sparkinfer.spark.session import get_session
 
-    session = get_session(
-        "local[1]",
-        **{
-            "spark.ui.enabled": "false",
-            "spark.ui.showConsoleProgress": "false",
-            "spark.sql.shuffle.partitions": "2",
-            "spark.sql.warehouse.dir": str(tmp_path_factory.mktemp("warehouse")),
-            "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1",
-        },
-    )
-    yield session
-    session.stop()
+    common = {
+        "spark.ui.enabled": "false",
+        "spark.ui.showConsoleProgress": "false",
+        "spark.sql.shuffle.partitions": "2",
+        "spark.sql.warehouse.dir": str(tmp_path_factory.mktemp("warehouse")),
+        "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1",
+    }
+    running = {}
+
+    def start(master, **conf):
+        if master not in running:
+            while running:
+                running.popitem()[1].stop()
+            # Settings given at the JVM's launch would stay for every later session.
+            SparkContext._ensure_initialized(conf=SparkConf().setAll(common.items()))
+            running[master] = get_session(master, **conf)
+        return running[master]
+
+    yield start
+    for session in running.values():
+        session.stop()
+
+
+@pytest.fixture(scope="module")
+def spark(start_spark):
+    return start_spark("local[1]")

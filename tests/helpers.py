@@ -58,3 +58,8 @@ def generate(model, texts, source=None, **settings):
     outputs = [network.generate(torch.tensor([tokenizer(text).input_ids]), **settings)[0] for text in texts]
     start = 1 + ("forced_bos_token_id" in settings)
     return tokenizer.batch_decode([ids[start:] for ids in outputs], skip_special_tokens=True)
+
+
+def collected(frame):
+    """The first column, as plain dicts and lists."""
+    return [next(iter(row.asDict(recursive=True).values())) for row in frame.collect()]

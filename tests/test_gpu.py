@@ -132,7 +132,7 @@ def test_translation_runs_on_the_gpu(translator, family, asked, caplog):
     ours = runner(Translation, model, {"backend": asked, **settings}, gpu=0, **languages)
     assert ours.run(texts).to_pylist() == expected
     if backend().name == "ctranslate2":
-        assert backend()._translator.device == "cuda"
+        assert backend()._model.device == "cuda"
     else:
         assert backend()._network.device.type == "cuda"
         assert caplog.text.count("Running the slower transformers model on cuda:0") == (asked == "auto")

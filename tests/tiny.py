@@ -1,6 +1,7 @@
 """Tiny models with random weights and real tokenizers, made without a download."""
 
 import json
+import re
 from pathlib import Path
 
 import sentencepiece
@@ -34,24 +35,34 @@ _HEADS = {
     "masked": transformers.AutoModelForMaskedLM,
     "causal": transformers.AutoModelForCausalLM,
 }
-_TOKENIZER_OF = {"roberta": "bytes", "gpt2": "bytes", "xlm-roberta": "pieces", "camembert": "pieces"}
+_TOKENIZER_OF = {
+    "roberta": "bytes",
+    "gpt2": "bytes",
+    "llama": "bytes",
+    "qwen2": "bytes",
+    "xlm-roberta": "pieces",
+    "camembert": "pieces",
+}
 
 
-def wordpiece(texts, size, types=True, window=WINDOW):
-    backend = tokenizers.Tokenizer(models.WordPiece(unk_token="[UNK]"))
+def wordpiece(types):
+    """Its vocabulary is written out, since the library's trainer gives another one on each run."""
+    specials = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
+    text = " ".join(SENTENCES)
+    pieces = {word[i : i + 3] for word in re.findall("[a-zA-Zа-яА-Я]+", text) for i in range(0, len(word), 3)}
+    pieces = sorted((pieces | set(text)) - {" "})
+    vocabulary = [*specials.values(), *pieces, *(f"##{piece}" for piece in pieces)]
+    backend = tokenizers.Tokenizer(
+        models.WordPiece({t: i for i, t in enumerate(vocabulary)}, unk_token="[UNK]")
+    )
     backend.normalizer = normalizers.BertNormalizer(lowercase=False)
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     backend.decoder = decoders.WordPiece()
-    specials = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
-    trainer = trainers.WordPieceTrainer(
-        vocab_size=size, special_tokens=[*specials.values()], show_progress=False
-    )
-    backend.train_from_iterator(texts, trainer)
     backend.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
-    return _wrap(backend, specials, types, window)
+    return _wrap(backend, specials, types)
 
 
-def roberta_style(kind, texts=SENTENCES, size=400, window=WINDOW):
+def roberta_style(kind):
     """Byte-level BPE as RoBERTa has it, or pieces that hold their leading space, as XLM-R's do."""
     backend = tokenizers.Tokenizer(models.BPE(unk_token="<unk>"))
     specials = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
@@ -65,22 +76,22 @@ def roberta_style(kind, texts=SENTENCES, size=400, window=WINDOW):
             [],
         )
     trainer = trainers.BpeTrainer(
-        vocab_size=size if kind == "bytes" else size - 200,
+        vocab_size=400 if kind == "bytes" else 200,
         special_tokens=[*specials.values()],
         initial_alphabet=alphabet,
         show_progress=False,
     )
-    backend.train_from_iterator(texts, trainer)
+    backend.train_from_iterator(SENTENCES, trainer)
     backend.post_processor = processors.RobertaProcessing(
         ("</s>", 2), ("<s>", 0), trim_offsets=kind == "bytes", add_prefix_space=False
     )
-    return _wrap(backend, specials, False, window)
+    return _wrap(backend, specials, False)
 
 
-def _wrap(backend, specials, types, window):
+def _wrap(backend, specials, types):
     names = ["input_ids", *["token_type_ids"] * types, "attention_mask"]
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, model_input_names=names, model_max_length=window, **specials
+        tokenizer_object=backend, model_input_names=names, model_max_length=WINDOW, **specials
     )
 
 
@@ -96,7 +107,7 @@ def randomize(network, scale=0.25):
 
 def encoder(folder: Path, family, head, labels=None, **config):
     kind = _TOKENIZER_OF.get(family)
-    tokenizer = roberta_style(kind) if kind else wordpiece(SENTENCES, 260, types=family != "distilbert")
+    tokenizer = roberta_style(kind) if kind else wordpiece(types=family != "distilbert")
     labels = labels or (
         NER_LABELS if head == "token" else ["no", "maybe", "yes"][: 2 if head == "span" else 3]
     )

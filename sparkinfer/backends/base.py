@@ -63,8 +63,21 @@ class Backend(ABC):
     def release_memory(self) -> None:  # noqa: B027
         """Gives back what a batch that ran out of memory left behind."""
 
+    def peak_gpu_memory(self) -> int:
+        """In bytes. 0 where the runtime does not tell."""
+        return 0
+
     def close(self) -> None:  # noqa: B027
         """Frees the device. The backend is not used afterwards."""
+
+
+class NoBackend(Backend):
+    """For a task that needs only the tokenizer, and so has no sequences to run."""
+
+    name, precision, max_tokens = "tokenizer", "none", 1
+
+    def start(self, batch: Sequences) -> Callable[[], Array]:
+        raise AssertionError("A task with no model made a batch.")
 
 
 def generated(rows: Iterable[list[int]]) -> Array:

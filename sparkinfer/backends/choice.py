@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sparkinfer.backends import probe
-from sparkinfer.backends.base import Backend, Setup
+from sparkinfer.backends.base import Backend, NoBackend, Setup
 from sparkinfer.backends.ctranslate2 import settings as ctranslate2_settings
 from sparkinfer.backends.graph import USER_FILE
 from sparkinfer.backends.onnx import prepare as graphs
@@ -14,7 +14,10 @@ from sparkinfer.backends.packed import families
 from sparkinfer.errors import DeviceError, OptionError
 from sparkinfer.logs import warn_once
 from sparkinfer.models.cache import Cache, Entry, key_of
+from sparkinfer.models.card import WEIGHTS_FILE
 from sparkinfer.options import Options, Precision
+
+_LARGEST_CONVERTED = 4 << 30
 
 
 class Choice(NamedTuple):
@@ -27,7 +30,12 @@ class Choice(NamedTuple):
 
 def choose(setup: Setup, key: str, options: Options, cache: Cache) -> Choice:
     """Takes a tuned backend only if it honours the model's whole configuration, and converts for it."""
-    generates = setup.model.card.head == "text"
+    head = setup.model.card.head
+    generates = head == "text"
+    if head in ("tokenizer", "pipeline"):
+        if options.engine or options.backend not in ("auto", "torch", "transformers"):
+            raise OptionError(f"Only a {head} runs here, so there is no backend to choose. Leave it out.")
+        return Choice(head, {})
     if options.engine or options.backend in ("onnx", "tensorrt"):
         return _graph(setup, key, options, cache)
     if options.backend == "transformers" or (options.backend == "torch" and generates):
@@ -48,6 +56,12 @@ def choose(setup: Setup, key: str, options: Options, cache: Cache) -> Choice:
 
 def load(name: str, setup: Setup, required: bool) -> Backend:
     """`required` tells that the user named this backend, so that no other may stand in."""
+    if name == "tokenizer":
+        return NoBackend()
+    if name == "pipeline":
+        from sparkinfer.backends.pipeline import PipelineBackend
+
+        return PipelineBackend(setup)
     if name == "packed":
         from sparkinfer.backends.packed.backend import PackedEncoder
 
@@ -119,6 +133,9 @@ def _graph(setup: Setup, key: str, options: Options, cache: Cache) -> Choice:
 def _ctranslate2(setup: Setup, key: str, cache: Cache) -> Choice:
     if reason := ctranslate2_settings.obstacle(setup.model.card, setup.settings, setup.precision):
         return Choice("transformers", {}, reason)
+
+    if setup.model.card.is_causal and (setup.model.folder / WEIGHTS_FILE).stat().st_size > _LARGEST_CONVERTED:
+        return Choice("transformers", {}, "converting a model of this size would strain the driver's memory")
 
     def write(folder: Path) -> None:
         from sparkinfer.backends.ctranslate2.convert import convert

@@ -38,6 +38,9 @@ class TorchBackend(Backend):
         if self.on_gpu:
             torch.cuda.empty_cache()
 
+    def peak_gpu_memory(self) -> int:
+        return torch.cuda.max_memory_reserved(self.device) if self.on_gpu else 0
+
     def close(self) -> None:
         vars(self).clear()
         gc.collect()
@@ -71,7 +74,7 @@ class TorchBackend(Backend):
     def _choose_precision(self, setup: Setup) -> str:
         if setup.precision not in ("auto", "fast"):
             return setup.precision
-        if self.on_gpu and setup.model.card.head != "text":
+        if self.on_gpu and setup.model.card.head not in ("text", "pipeline"):
             return "float16"
         if setup.precision == "auto":
             return "float32"

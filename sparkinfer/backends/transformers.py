@@ -59,30 +59,41 @@ class TransformersGenerator(TorchBackend):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         model = setup.model
-        self._pad_id = model.card.pad_id
+        self._pad_id, self._causal = model.card.pad_id, model.card.is_causal
         self._ends = np.atleast_1d(setup.settings.get("eos_token_id", -1))
         self._network = load_network(model.folder, "text", model.trust_remote_code, self.dtype).to(
             self.device
         )
         with quiet():
             # Passed to generate instead, settings that equal transformers' defaults would lose to the model's.
-            self._network.generation_config = transformers.GenerationConfig(**setup.settings)
+            self._network.generation_config = transformers.GenerationConfig(
+                **{"pad_token_id": self._pad_id, **setup.settings}
+            )
         config, beams = self._network.config, setup.settings.get("num_beams", 1)
         # A source token costs keys and values in each layer, for itself and for about two output tokens.
         cached = 6 * getattr(config, "num_hidden_layers", 24) * getattr(config, "hidden_size", 1024)
         self.max_tokens = self.token_budget(2 * beams * cached * self.dtype.itemsize, most=32768)
-        self.max_rows = 4096 // beams or 1
+        # These settings would count a causal model's padding as part of its prompt.
+        reads_padding = self._causal and any(map(setup.settings.get, ("min_length", "no_repeat_ngram_size")))
+        self.max_rows = 1 if reads_padding else 4096 // beams or 1
 
     @torch.inference_mode()
     def start(self, batch: Sequences) -> Callable[[], Array]:
-        inputs = batch.padded(self._pad_id)
+        inputs = _padded_on_the_left(batch) if self._causal else batch.padded(self._pad_id)
         with quiet():
             outputs = self._network.generate(
                 input_ids=self.upload(inputs["input_ids"]),
                 attention_mask=self.upload(inputs["attention_mask"]),
                 return_dict_in_generate=False,
             )
-        rows = outputs[:, 1:].cpu().numpy()
+        rows = outputs[:, inputs["input_ids"].shape[1] if self._causal else 1 :].cpu().numpy()
         ended = np.isin(rows, self._ends)
         lengths = np.where(ended.any(axis=1), ended.argmax(axis=1) + 1, rows.shape[1])
         return lambda: generated(row[:length].tolist() for row, length in zip(rows, lengths, strict=True))
+
+
+def _padded_on_the_left(batch: Sequences) -> dict[str, Array]:
+    """Padded with each row's own first token, since a repetition penalty reads the padding too."""
+    places = np.arange(-batch.lengths.max(), 0) + batch.lengths[:, None]
+    ids = batch.ids[batch.starts[:, None] + np.maximum(places, 0)]
+    return {"input_ids": ids.astype(np.int64), "attention_mask": (places >= 0).astype(np.int64)}

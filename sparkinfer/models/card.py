@@ -9,8 +9,10 @@ CARD_FILE = "sparkinfer.json"
 WEIGHTS_FILE = "model.safetensors"
 DENSE_FILE = "dense.safetensors"
 
-Head = Literal["sequence", "token", "span", "embedding", "text"]
-"""What a model gives: logits a sequence, label or answer logits a token, a vector a sequence, or generated tokens."""
+Head = Literal["sequence", "token", "span", "embedding", "text", "tokenizer", "pipeline"]
+"""What a model is prepared to give: logits a sequence, label or answer logits a token, a vector a sequence,
+generated tokens, only its tokenizer's work, or whatever a transformers pipeline makes of it."""
+Medium = Literal["text", "image", "audio"]
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,25 @@ class Template:
 
 @dataclass(frozen=True)
 class TokenizerCard:
-    kind: Literal["tokenizers", "sentencepiece", "transformers"]
-    single: Template
-    pair: Template | None
-    unknown_id: int | None
-    special_ids: list[int]
-    cleans_spaces: bool
+    kind: Literal["tokenizers", "sentencepiece", "transformers"] = "transformers"
+    single: Template = field(default_factory=lambda: Template([[], []]))
+    pair: Template | None = None
+    unknown_id: int | None = None
+    mask_token: str | None = None
+    special_ids: list[int] = field(default_factory=list)
+    cleans_spaces: bool = False
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A chat template's text around one message from the user."""
+
+    before: str
+    after: str
+    strips: bool
+
+    def around(self, message: str) -> str:
+        return self.before + (message.strip() if self.strips else message) + self.after
 
 
 @dataclass(frozen=True)
@@ -78,16 +93,22 @@ class Pooling:
 class Card:
     head: Head
     config: dict[str, Any]
-    labels: list[str]
     window: int
     """The tokens that a sequence holds by default."""
     max_positions: int | None
-    pad_id: int
-    ignores_padding: bool
-    tokenizer: TokenizerCard
-    generation: dict[str, Any]
-    languages: Languages
-    pooling: Pooling | None
+    medium: Medium = "text"
+    labels: list[str] = field(default_factory=list)
+    pad_id: int = 0
+    ignores_padding: bool = True
+    tokenizer: TokenizerCard = field(default_factory=TokenizerCard)
+    generation: dict[str, Any] = field(default_factory=dict)
+    chat: Chat | None = None
+    languages: Languages = field(default_factory=Languages)
+    pooling: Pooling | None = None
+
+    @property
+    def is_causal(self) -> bool:
+        return self.head == "text" and not self.config.get("is_encoder_decoder")
 
     @property
     def per_token(self) -> bool:
@@ -104,5 +125,6 @@ class Card:
             tokenizer[name] = tokenizer[name] and Template(**tokenizer[name])
         card["tokenizer"] = TokenizerCard(**tokenizer)
         card["languages"] = Languages(**card["languages"])
+        card["chat"] = card["chat"] and Chat(**card["chat"])
         card["pooling"] = card["pooling"] and Pooling(**card["pooling"])
         return cls(**card)

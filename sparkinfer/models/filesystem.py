@@ -1,9 +1,11 @@
 """What a folder's filesystem can be trusted with, and the private folder that each node has."""
 
+import fcntl
 import mmap
 import os
 import re
 import tempfile
+from itertools import islice
 from pathlib import Path
 
 from sparkinfer.errors import OptionError
@@ -21,23 +23,35 @@ def is_databricks_mount(path: Path) -> bool:
     return path.parts[1:2] in (("dbfs",), ("Volumes",)) and "DATABRICKS_RUNTIME_VERSION" in os.environ
 
 
+def is_networked(path: Path) -> bool:
+    return is_databricks_mount(path) or bool(_NETWORK.match(_filesystem_type(path.resolve())))
+
+
+def can_map(folder: Path) -> bool:
+    """Whether the files in this folder can be mapped into memory, and are near enough for that to be wise."""
+    try:
+        for file in islice((f for f in folder.iterdir() if f.is_file() and f.stat().st_size), 1):
+            with file.open("rb") as opened:
+                mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ).close()
+    except OSError:
+        return False
+    return not is_networked(folder)
+
+
 def is_local_disk(folder: Path) -> bool:
     """Whether this is the machine's own disk, with the symlinks, renames, locks and mmap that libraries assume."""
-    if is_databricks_mount(folder) or _NETWORK.match(_filesystem_type(folder.resolve())):
+    if is_networked(folder):
         return False
     try:
         with tempfile.TemporaryDirectory(dir=folder) as trial:
             file = Path(trial, "a")
             file.write_bytes(b"a")
-            Path(trial, "link").symlink_to(file)
             with file.replace(Path(trial, "b")).open("rb") as opened:
-                mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ).close()
-                import fcntl
-
                 fcntl.flock(opened, fcntl.LOCK_SH)
-    except (OSError, ImportError):
+            Path(trial, "link").symlink_to("b")
+            return can_map(Path(trial))
+    except OSError:
         return False
-    return True
 
 
 def node_folder() -> Path:

@@ -12,6 +12,7 @@ from packaging.version import Version
 from sparkinfer.models.card import Head
 
 _DTYPE = "dtype" if Version(transformers.__version__) >= Version("4.56") else "torch_dtype"
+PREPROCESSORS = ("tokenizer", "image_processor", "feature_extractor", "processor")
 _AUTO_CLASSES: dict[Head, str] = {
     "sequence": "AutoModelForSequenceClassification",
     "token": "AutoModelForTokenClassification",
@@ -44,9 +45,11 @@ def load_config(folder: Path, trust_remote_code: bool) -> Any:
 
 
 def load_network(folder: Path, head: Head, trust_remote_code: bool, dtype: Any, **more: Any) -> Any:
-    auto_class = _AUTO_CLASSES[head]
-    if head == "embedding" and load_config(folder, trust_remote_code).model_type in ("t5", "mt5", "umt5"):
+    auto_class, config = _AUTO_CLASSES[head], load_config(folder, trust_remote_code)
+    if head == "embedding" and config.model_type in ("t5", "mt5", "umt5"):
         auto_class = "AutoModelForTextEncoding"
+    elif head == "text" and not config.is_encoder_decoder:
+        auto_class = "AutoModelForCausalLM"
     with quiet():
         return getattr(transformers, auto_class).from_pretrained(
             folder, trust_remote_code=trust_remote_code, weights_only=True, **{_DTYPE: dtype}, **more
@@ -56,3 +59,25 @@ def load_network(folder: Path, head: Head, trust_remote_code: bool, dtype: Any, 
 def load_auto_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     with quiet():
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def load_pipeline(task: str, folder: Path, trust_remote_code: bool, dtype: Any, device: Any) -> Any:
+    with quiet():
+        return transformers.pipeline(
+            task, str(folder), device=device, trust_remote_code=trust_remote_code, **{_DTYPE: dtype}
+        )
+
+
+def save_network(network: Any, target: Path) -> None:
+    """As one file, with the weights under the names that the model has in memory."""
+    generation = network.generation_config if network.can_generate() else None
+    try:
+        if generation is not None:
+            # save_pretrained refuses settings that many published models have, and that generate accepts.
+            network.generation_config = transformers.GenerationConfig()
+        network.save_pretrained(target, max_shard_size="1000GB", save_original_format=False)
+    finally:
+        if generation is not None:
+            network.generation_config = generation
+    if generation is not None:
+        generation.to_json_file(target / "generation_config.json")

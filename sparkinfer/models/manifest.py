@@ -15,12 +15,13 @@ def seal(folder: Path) -> None:
     _write(folder, {file.relative_to(folder).as_posix(): checksum(file) for file in files})
 
 
-def is_whole(folder: Path) -> bool:
-    """Reads only the files that were touched since they were sealed."""
+def is_whole(folder: Path, trust_sizes: bool = False) -> bool:
+    """Reads only the files that were touched since they were sealed; with `trust_sizes`, none."""
     try:
         for name, (size, modified, crc) in _read(folder).items():
             status = (folder / name).stat()
-            if status.st_size != size or (status.st_mtime_ns != modified and checksum(folder / name) != crc):
+            touched = status.st_mtime_ns != modified and not trust_sizes
+            if status.st_size != size or (touched and checksum(folder / name) != crc):
                 return False
     except (OSError, ValueError):
         return False

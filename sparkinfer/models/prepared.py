@@ -1,14 +1,19 @@
 """A prepared model: a transformers folder in a known form, with a card."""
 
+import json
 import re
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from importlib.metadata import version
 from pathlib import Path
 
-from sparkinfer.models.cache import Cache, Entry, key_of
+from sparkinfer.models.cache import LAYOUT, Cache, Entry, key_of
 from sparkinfer.models.card import Card, Head
+from sparkinfer.models.manifest import copy_sealed, is_whole
 from sparkinfer.models.source import Source
 from sparkinfer.models.tokenizer import Tokenizer, load_tokenizer
+
+_PURPOSE_FILE = "sparkinfer-purpose.json"
 
 
 class Model:
@@ -25,11 +30,28 @@ class Model:
 open_model = lru_cache(maxsize=4)(Model)
 
 
-def prepare(source: Source, head: Head, trust_remote_code: bool, cache: Cache) -> Entry:
+def prepare(source: Source, head: Head, pipeline: str | None, trust_remote_code: bool, cache: Cache) -> Entry:
+    """`pipeline` names the task, for the head of that name."""
+    purpose = [LAYOUT, head, pipeline, trust_remote_code, version("transformers")]
+
     def write(folder: Path) -> None:
+        root = source.fetch()
+        if _is_prepared(root, purpose):
+            copy_sealed(root, folder)
+            return
         from sparkinfer.models.checkpoint import write_prepared  # Imports transformers, which takes seconds.
 
-        write_prepared(source, head, trust_remote_code, folder)
+        write_prepared(source.name, root, head, pipeline, trust_remote_code, folder)
+        (folder / _PURPOSE_FILE).write_text(json.dumps(purpose), encoding="utf-8")
 
-    label = re.sub(r"[^\w.-]", "_", Path(source.name).name, flags=re.ASCII)[:60]
-    return cache.get(key_of(label, source.identity, head, trust_remote_code, version("transformers")), write)
+    label = re.sub(r"[^\w.-]", "_", "-".join(Path(source.name).parts[-2:]), flags=re.ASCII)[-60:].lstrip(
+        "._-"
+    )
+    return cache.get(key_of(label, source.identity, purpose), write)
+
+
+def _is_prepared(folder: Path, purpose: list[object]) -> bool:
+    """A copy of a prepared folder is also a plain model folder, which another release prepares again."""
+    with suppress(OSError, ValueError):
+        return json.loads((folder / _PURPOSE_FILE).read_bytes()) == purpose and is_whole(folder)
+    return False

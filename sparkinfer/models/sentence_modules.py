@@ -1,6 +1,8 @@
 """Reads what a sentence-transformers folder declares, in its old and new spellings."""
 
 import json
+import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,14 +29,14 @@ def transformer_folder(root: Path) -> Path:
     return modules[0][1] if modules else root
 
 
-def export(root: Path, target: Path) -> tuple[Pooling, int | None]:
-    """The pooling and the declared length. Dense layers are written to `target`."""
+def export(root: Path, target: Path) -> Pooling:
+    """Dense layers are written to `target`."""
     modules = _modules(root)
     if not modules:
         causal = any(
             a.endswith("ForCausalLM") for a in _json(root / "config.json").get("architectures") or []
         )
-        return Pooling(["lasttoken" if causal else "mean"]), None
+        return Pooling(["lasttoken" if causal else "mean"])
     kinds = [kind for kind, _ in modules]
     if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= {"Dense", "Normalize", "Dropout"}:
         raise ModelError(
@@ -62,17 +64,41 @@ def export(root: Path, target: Path) -> tuple[Pooling, int | None]:
         raise ModelError(
             f"This model's pooling is {modes}. The supported modes are {', '.join(_MODE_FLAGS)}."
         )
-    prompts = whole.get("prompts") or {}
-    declared = Pooling(
+    return replace(
+        prompts_only(root),
         modes=modes,
         steps=steps,
         include_prompt=pooling.get("include_prompt", True),
-        prompts=prompts,
-        default_prompt=prompts.get(whole.get("default_prompt_name"), ""),
         lower_case=transformer.get("do_lower_case", False),
         dimensions=whole.get("truncate_dim"),
     )
-    return declared, transformer.get("max_seq_length")
+
+
+def prompts_only(root: Path) -> Pooling:
+    whole = _json(root / "config_sentence_transformers.json")
+    prompts = whole.get("prompts") or {}
+    return Pooling([], prompts=prompts, default_prompt=prompts.get(whole.get("default_prompt_name"), ""))
+
+
+def declared_window(root: Path) -> int | None:
+    window: int | None = _json(transformer_folder(root) / "sentence_bert_config.json").get("max_seq_length")
+    return window
+
+
+def copy(root: Path, target: Path) -> None:
+    """Copies the declarations, so that the prepared folder is a sentence-transformers folder too."""
+    for file in (
+        root / "config_sentence_transformers.json",
+        transformer_folder(root) / "sentence_bert_config.json",
+    ):
+        if file.is_file():
+            shutil.copyfile(file, target / file.name)
+    if modules := _json(root / "modules.json"):
+        for path in (module["path"] for module in modules[1:]):
+            if path and (root / path).is_dir():
+                shutil.copytree(root / path, target / path, copy_function=shutil.copyfile, dirs_exist_ok=True)
+        modules[0]["path"] = ""
+        (target / "modules.json").write_text(json.dumps(modules), encoding="utf-8")
 
 
 def _modules(root: Path) -> list[tuple[str, Path]]:

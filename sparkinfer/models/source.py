@@ -2,18 +2,24 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import Any, Protocol
 
 from sparkinfer.errors import ModelError, OptionError
-from sparkinfer.models.cache import Cache
+from sparkinfer.models import hub, in_memory, registry
+from sparkinfer.models.cache import Cache, Store, key_of, stamp
+from sparkinfer.models.filesystem import as_path
 
-ModelName = str | os.PathLike[str]
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.jinja", "*.py"]
-_OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*", "checkpoint-*/*"]
+class _Saves(Protocol):
+    save_pretrained: Any
+
+
+ModelName = str | os.PathLike[str] | _Saves
+"""A Hub name, a folder, an MLflow URI, or a pipeline or model in memory."""
 
 
 @dataclass(frozen=True)
@@ -23,69 +29,52 @@ class Source:
     identity: object
     """JSON that changes whenever the files do."""
     fetch: Callable[[], Path]
-    """Gives a local folder with the files. Called only when the model is not yet prepared."""
+    """Gives a folder with the files. Called only when the model is not yet prepared."""
+    on_hub: bool = False
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Those of the pipeline that the model came in."""
 
 
-def resolve(model: ModelName, revision: str | None, token: str | bool | None, cache: Cache) -> Source:
+def resolve(model: ModelName, keywords: Mapping[str, Any], cache: Cache) -> Source:
+    revision, token, tokenizer = (keywords.get(name) for name in ("revision", "token", "tokenizer"))
     if not isinstance(model, str | os.PathLike):
-        raise OptionError(f"model must be a Hub name or a folder, not a {type(model).__name__}.")
-    path = Path(model).expanduser()
-    if str(model) and path.is_dir():
-        if revision is not None:
-            raise OptionError(f"revision applies to Hub models, and {model} is a folder. Leave it out.")
-        return _folder(path.resolve())
-    if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
+        if not hasattr(model, "save_pretrained"):
+            raise OptionError(
+                f"model must be a Hub name, a folder, an MLflow URI, a pipeline or a model, not a {type(model).__name__}."
+            )
+        entry = in_memory.save(model, tokenizer, cache)
+        source = Source(entry.key, None, entry.key, entry.local, settings=in_memory.pipeline_settings(model))
+    elif tokenizer is not None:
+        raise OptionError("tokenizer goes with a model in memory. Save it into the model's folder instead.")
+    elif isinstance(model, str) and model.startswith(("models:/", "runs:/")):
+        source = _logged(registry.look_up(model), token, cache)
+    elif str(model) and as_path(model).is_dir():
+        source = _folder(as_path(model).resolve())
+    elif isinstance(model, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
+        return _hub(model, revision, token, cache)
+    else:
         raise ModelError(
             f"{str(model)!r} is neither a folder on the driver nor a Hub name such as 'org/model'."
         )
-    return _hub(model, revision, token, cache)
+    if revision is not None:
+        raise OptionError(f"revision applies to Hub models, and {source.name} is not one. Leave it out.")
+    return source
 
 
 def _folder(folder: Path) -> Source:
-    files = sorted(f for pattern in ("*", "[0-9]_*/*") for f in folder.glob(pattern) if f.is_file())
-    stamps = [(str(f), (stat := f.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for f in files]
-    return Source(str(folder), None, stamps, lambda: folder)
+    files = sorted(file for pattern in ("*", "[0-9]_*/*") for file in folder.glob(pattern) if file.is_file())
+    return Source(str(folder), None, list(map(stamp, files)), lambda: folder)
 
 
-def _hub(name: str, revision: str | None, token: str | bool | None, cache: Cache) -> Source:
-    from huggingface_hub import hf_hub_download, snapshot_download
-
-    if revision and re.fullmatch("[0-9a-f]{40}", revision):
-        commit = revision
-    else:
-        with _hub_errors(name):
-            config = hf_hub_download(
-                name, "config.json", revision=revision, token=token, cache_dir=cache.downloads
-            )
-        commit = Path(config).parent.name
-
-    def download(*weights: str) -> Path:
-        with _hub_errors(name):
-            folder = snapshot_download(
-                name,
-                revision=commit,
-                token=token,
-                cache_dir=cache.downloads,
-                allow_patterns=[*_SMALL_FILES, *weights],
-                ignore_patterns=_OTHER_FORMATS,
-            )
-        return Path(folder)
-
-    def fetch() -> Path:
-        folder = download(
-            "model.safetensors", "model-*.safetensors", "[0-9]_*/*.safetensors", "[0-9]_*/*.bin"
-        )
-        return folder if any(folder.glob("model*.safetensors")) else download("pytorch_model*.bin")
-
-    return Source(name, commit, [name, commit], fetch)
+def _hub(name: str, revision: str | None, token: hub.Token, cache: Cache) -> Source:
+    commit = hub.pin(name, revision, token, cache)
+    return Source(
+        name, commit, [name, commit], partial(hub.download, name, commit, token, cache), on_hub=True
+    )
 
 
-@contextmanager
-def _hub_errors(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise ModelError(
-            f"Cannot get {name!r} from the Hugging Face Hub, and it is no folder on the driver. Check the name "
-            f"and revision, and pass token= for a private or gated model. {type(error).__name__}: {error}"
-        ) from None
+def _logged(logged: registry.Logged, token: hub.Token, cache: Cache) -> Source:
+    if logged.hub:
+        return replace(_hub(*logged.hub, token, cache), settings=logged.settings)
+    fetch = partial(Store.of_node().get, key_of("mlflow", logged.uuid), logged.download)
+    return Source(logged.uri, logged.version, logged.uuid, fetch, settings=logged.settings)

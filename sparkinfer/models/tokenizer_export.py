@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sparkinfer.errors import ModelError
-from sparkinfer.models.card import Languages, Template, TokenizerCard
+from sparkinfer.models.card import Chat, Languages, Template, TokenizerCard
 from sparkinfer.models.tokenizer import SOURCE_PIECES_FILE, TARGET_PIECES_FILE, TOKENIZER_FILE, load_tokenizer
 
 _PROBES = ["Well , isn't it ? It 's done .", "  Déjà vu:\tStraße №5,\n北京 и Москва 😀", "One more, plain."]
@@ -18,12 +18,11 @@ def export_tokenizer(tokenizer: Any, target: Path) -> TokenizerCard:
     if single is None:
         raise ModelError(f"Cannot tell where {type(tokenizer).__name__} puts its special tokens.")
     card = TokenizerCard(
-        kind="transformers",
         single=single,
         pair=_template(tokenizer, "a", "b"),
         unknown_id=tokenizer.unk_token_id,
+        mask_token=tokenizer.special_tokens_map.get("mask_token"),
         special_ids=sorted(set(tokenizer.all_special_ids)),
-        cleans_spaces=False,
     )
     tokenizer.save_pretrained(target)
     if tokenizer.is_fast:
@@ -43,6 +42,21 @@ def export_tokenizer(tokenizer: Any, target: Path) -> TokenizerCard:
         if ours.encode(_PROBES).tolist() == ids and ours.decode(ids) == texts:
             return candidate
     return card
+
+
+def describe_chat(tokenizer: Any) -> Chat | None:
+    if not getattr(tokenizer, "chat_template", None):
+        return None
+    marker = " \ue000 "
+    chat = [{"role": "user", "content": marker}]
+    text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    strips = marker not in text
+    parts = text.split(marker.strip() if strips else marker)
+    if len(parts) != 2:
+        raise ModelError(
+            "This model's chat template does not quote the user's message once. Remove the template."
+        )
+    return Chat(parts[0], parts[1], strips)
 
 
 def describe_languages(tokenizer: Any) -> Languages:

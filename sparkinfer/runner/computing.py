@@ -1,18 +1,22 @@
 """Takes sequences through a backend, and recovers from the failures of a batch."""
 
 import re
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from sparkinfer.backends.base import Backend
-from sparkinfer.errors import DeviceError, EngineError, ModelError
+from sparkinfer.errors import DeviceError, EngineError, ModelError, RowError
 from sparkinfer.runner.batching import batches
 from sparkinfer.runner.counters import Counters
 from sparkinfer.sequences import Array, Sequences
 
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate|failed to allocate|bad_alloc|alloc_failed", re.I)
+
+_Begun = tuple[Callable[[], Array] | Exception, float]
+"""How to wait for a batch, or why it could not begin; and the seconds spent on it so far."""
 
 
 @dataclass
@@ -61,20 +65,25 @@ class Computer:
             for b in batches(work.sequences.lengths[chosen], backend.max_tokens, max_rows, backend.pads)
         ]
 
-    def _begin(self, work: _Work, batch: Array) -> Callable[[], Array] | Exception:
+    def _begin(self, work: _Work, batch: Array) -> _Begun:
+        began = time.perf_counter()
         try:
-            return self.backend.start(work.sequences.take(batch))
+            return self.backend.start(work.sequences.take(batch)), time.perf_counter() - began
         except Exception as error:
-            return error.with_traceback(None)  # Its frames hold the batch's tensors.
+            return error.with_traceback(None), 0.0  # Its frames hold the batch's tensors.
 
-    def _collect(self, work: _Work, batch: Array, wait: Callable[[], Array] | Exception) -> None:
+    def _collect(self, work: _Work, batch: Array, begun: _Begun) -> None:
+        (wait, seconds), began = begun, time.perf_counter()
         if not isinstance(wait, Exception):
             try:
                 outputs = wait()
             except Exception as error:
                 wait = error.with_traceback(None)
             else:
-                self.counters.batches += 1
+                lengths = work.sequences.lengths[batch]
+                tokens = int(lengths.sum())
+                padding = int(lengths[0]) * len(lengths) - tokens if self.backend.pads else 0
+                self.counters.count_batch(seconds + time.perf_counter() - began, tokens, padding)
                 self._store(work, batch, outputs)
                 return
         self._recover(work, batch, wait)
@@ -91,7 +100,9 @@ class Computer:
             filler = self.backend.start(self.known_good())()
             self._store(work, batch, filler[:1].repeat(lengths[0] if self.per_token else 1, axis=0))
             cause = f"A sequence of {lengths[0]} tokens does not fit in memory. Lower max_length."
-            work.failures[int(batch[0])] = cause if out_of_memory else f"{type(error).__name__}: {error}"
+            if not out_of_memory:
+                cause = str(error) if isinstance(error, RowError) else f"The model raised {error!r}."
+            work.failures[int(batch[0])] = cause
             return
         if out_of_memory:
             self.counters.memory_retries += 1

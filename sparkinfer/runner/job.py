@@ -13,17 +13,19 @@ from sparkinfer.models.prepared import open_model, prepare
 from sparkinfer.models.source import ModelName, resolve
 from sparkinfer.options import CommonOptions, Options, check_keywords
 from sparkinfer.tasks.base import Task
-from sparkinfer.tasks.catalogue import task_for
+from sparkinfer.tasks.carried import carry
+from sparkinfer.tasks.catalogue import TaskType, task_for
 
 
 @dataclass(frozen=True)
 class Job:
-    task_type: type[Task[Any]]
+    task_type: TaskType
     arguments: Mapping[str, Any]
     """The task's own, such as `top_k`."""
     options: Options
     source: str
     revision: str | None
+    on_hub: bool
     backend: str
     files: Mapping[str, Entry]
     """The prepared model under "model", and whatever else the backend loads."""
@@ -46,18 +48,19 @@ class Job:
         }
 
 
-def plan(task_type: type[Task[Any]], model: ModelName, keywords: Mapping[str, Any], **arguments: Any) -> Job:
+def plan(task_type: TaskType, model: ModelName, keywords: Mapping[str, Any], **arguments: Any) -> Job:
     """Checks the request, pins and prepares the model, and chooses a backend. It never touches a GPU."""
     check_keywords(keywords, task_type.keywords)
-    given = {f.name: keywords[f.name] for f in fields(Options) if f.name in keywords}
-    options = Options(**given | {"engine": given.get("engine") and os.fspath(given["engine"])})
-    arguments |= {
-        name: value for name, value in keywords.items() if name not in CommonOptions.__annotations__
-    }
     cache = Cache(keywords.get("cache_dir"))
-    source = resolve(model, keywords.get("revision"), keywords.get("token"), cache)
-    entry = prepare(source, task_type.head, options.trust_remote_code, cache)
-    job = Job(task_type, arguments, options, source.name, source.revision, "", {"model": entry})
+    source = resolve(model, keywords, cache)
+    given = carry(task_type, source.settings, {**arguments, **keywords})
+    common = {f.name: given[f.name] for f in fields(Options) if f.name in given}
+    options = Options(**common | {"engine": common.get("engine") and os.fspath(common["engine"])})
+    arguments = {name: value for name, value in given.items() if name not in CommonOptions.__annotations__}
+    entry = prepare(source, task_type.head, arguments.get("task"), options.trust_remote_code, cache)
+    job = Job(
+        task_type, arguments, options, source.name, source.revision, source.on_hub, "", {"model": entry}
+    )
     choice = choose(job.setup(job.task(), Placement()), entry.key, options, cache)
     because = f", because {choice.reason}" if choice.reason else ""
     log.info("%s runs on the %s backend%s", source.name, choice.backend, because)
@@ -66,5 +69,5 @@ def plan(task_type: type[Task[Any]], model: ModelName, keywords: Mapping[str, An
 
 def plan_own_task(model: ModelName, keywords: Mapping[str, Any]) -> Job:
     """Plans the task that the model's architecture was trained for, where the user has named none."""
-    source = resolve(model, keywords.get("revision"), keywords.get("token"), Cache(keywords.get("cache_dir")))
+    source = resolve(model, keywords, Cache(keywords.get("cache_dir")))
     return plan(task_for(source.fetch()), model, keywords)

@@ -16,6 +16,9 @@ from sparkinfer.tasks.base import Columns, Task
 _has_content = re.compile(r"[^\s\x00-\x1f\x7f-\x9f\xad\u200b-\u200f\u2060\ufeff]").search
 _NULL, _BLANK = range(2)
 
+MOST_CHARACTERS = 10_000_000
+MOST_BYTES = 500_000_000
+
 
 def result_type(task: Task[Any], on_error: OnError) -> pa.DataType:
     if on_error != "report":
@@ -26,7 +29,7 @@ def result_type(task: Task[Any], on_error: OnError) -> pa.DataType:
 class Rows:
     """Rows are numbered here among the distinct ones."""
 
-    def __init__(self, task: Task[Any], columns: Sequence[Sequence[str | None]], on_error: OnError) -> None:
+    def __init__(self, task: Task[Any], columns: Columns, on_error: OnError) -> None:
         self._task, self._on_error = task, on_error
         numbers: dict[tuple[Any, ...], int] = {}
         self._distinct_of = np.array(
@@ -37,9 +40,7 @@ class Rows:
         self._null = np.array([None in row for row in numbers], bool)
         wanted = ~self._null
         for column in task.text_columns(self._columns):
-            wanted &= np.array([bool(text and _has_content(text)) for text in column], bool)
-        self.wanted: list[int] = np.flatnonzero(wanted).tolist()
-        """The distinct rows that are neither null nor blank."""
+            wanted &= np.array([not isinstance(x, str) or bool(_has_content(x)) for x in column], bool)
 
         # Each row points into the results so far, which begin with those for a null and for a blank.
         self._slots = np.where(self._null, _NULL, _BLANK)
@@ -48,13 +49,25 @@ class Rows:
         self._cut = np.zeros(len(numbers), bool)
         self.errors: dict[int, str] = {}
 
+        kind, limit = (bytes, MOST_BYTES) if task.binary else (str, MOST_CHARACTERS)
+        self._sizes = np.zeros(len(numbers), np.int64)
+        for column in self._columns:
+            sizes = np.array([len(x) if isinstance(x, kind) else -1 for x in column], np.int64)
+            for row in np.flatnonzero(wanted & ((sizes < 0) | (sizes > limit))).tolist():
+                wanted[row] = False
+                unit = "bytes" if task.binary else "characters"
+                too_large = f"The row has {sizes[row]:,} {unit}, and the limit is {limit:,}."
+                self.fail(row, too_large if sizes[row] > 0 else "The text is not valid UTF-8.")
+            self._sizes += sizes
+        self.wanted: list[int] = np.flatnonzero(wanted).tolist()
+        """The distinct rows that are to be computed."""
+
     def columns(self, rows: Sequence[int]) -> Columns:
         return [[column[row] for row in rows] for column in self._columns]
 
     def sizes(self) -> list[int]:
-        """The characters in each wanted row."""
-        sizes = [map(len, column) for column in self.columns(self.wanted)]
-        return list(sizes[0] if len(sizes) == 1 else map(sum, zip(*sizes, strict=True)))
+        """The characters in each wanted row. A file counts as a page, whatever its size."""
+        return [4096] * len(self.wanted) if self._task.binary else self._sizes[self.wanted].tolist()
 
     def store(self, rows: Sequence[int], results: pa.Array, cut: Array) -> None:
         self._slots[rows] = np.arange(self._stored, self._stored + len(rows))
@@ -64,7 +77,10 @@ class Rows:
 
     def fail(self, row: int, cause: str) -> None:
         if self._on_error == "raise":
-            digest = hashlib.sha256(self._distinct[row][0].encode(errors="replace")).hexdigest()[:16]
+            first = self._distinct[row][0]
+            digest = hashlib.sha256(
+                first.encode(errors="replace") if isinstance(first, str) else first
+            ).hexdigest()[:16]
             raise RowError(
                 f"{cause} To find the row, filter on sha2(<the first input column>, 256) LIKE '{digest}%'. "
                 "To go on without it, pass on_error='null' or 'report'."

@@ -1,6 +1,7 @@
 """From columns of text to a column of results."""
 
 import json
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -39,7 +40,7 @@ class Runner:
         keys = [entry.key for entry in job.files.values()]
         self._identity = json.dumps([keys, self.task.settings, self.task.window], sort_keys=True)
 
-    def run(self, *columns: Sequence[str | None]) -> pa.Array:
+    def run(self, *columns: Sequence[str | bytes | None]) -> pa.Array:
         """One result for each row, in order."""
         check_columns(self.task, len(columns))
         rows = Rows(self.task, columns, self.job.options.on_error)
@@ -54,6 +55,9 @@ class Runner:
                 finish = following
             if finish:
                 finish()
+            # Asking takes a tenth of a single row's time, so it is done when it may have changed.
+            if len(rows.wanted) > 1 or not self.counters.peak_gpu_bytes:
+                self.counters.peak_gpu_bytes = computer.backend.peak_gpu_memory()
         self._count(rows, len(columns[0]))
         return rows.results()
 
@@ -75,8 +79,10 @@ class Runner:
         )
 
     def _load(self, name: str, setup: Setup) -> Backend:
+        began = time.perf_counter()
         backend = choice.load(name, setup, required=self.job.options.backend != "auto")
         self.counters.model_loads += 1
+        self.counters.load_seconds += time.perf_counter() - began
         log.info(
             "Loaded %s: %s, %s, %s", self.job.source, backend.name, backend.precision, setup.placement.device
         )

@@ -1,7 +1,7 @@
-"""The one wrapper that makes a job a Spark UDF."""
+"""The one wrapper that makes a computation on Arrow columns a Spark UDF."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, cast
 
 import pandas as pd
@@ -11,13 +11,14 @@ from pyspark.sql.pandas.types import from_arrow_type
 from pyspark.sql.types import DataType
 
 from sparkinfer.errors import OptionError
-from sparkinfer.runner.counters import Counters
-from sparkinfer.runner.job import Job
-from sparkinfer.runner.rows import result_type
-from sparkinfer.runner.runner import Runner, check_columns
-from sparkinfer.spark.devices import task_placement
-from sparkinfer.spark.metering import Meter
-from sparkinfer.spark.session import share_interpreter
+from sparkinfer.spark.link import Link
+
+Batches = Iterator[Sequence[pa.Array]]
+Compute = Callable[[Batches, Sequence[str]], Iterator[pa.Array]]
+"""Takes a task's batches, and the columns' names: none, where the UDF was called from SQL."""
+
+# Where Spark has Arrow UDFs, vectors and entity lists need not become Python objects.
+ARROW_UDF = getattr(functions, "arrow_udf", None)
 
 
 class ModelUdf(Protocol):
@@ -25,66 +26,86 @@ class ModelUdf(Protocol):
 
     model_info: dict[str, Any]
     returnType: DataType
-    job: Job
-    meter: Meter
+    link: Link
 
     def __call__(self, *columns: Column | str) -> Column: ...
 
 
-def as_udf(job: Job) -> ModelUdf:
-    share_interpreter()
-    task, meter = job.task(), Meter()
-    spark_type = from_arrow_type(result_type(task, job.options.on_error))
+def wrap(
+    name: str,
+    result_type: pa.DataType,
+    compute: Compute,
+    prepare: Callable[[list[Column], list[str]], list[Column]],
+    **attributes: Any,
+) -> ModelUdf:
+    """`prepare` checks the columns of a call on the driver, and gives those to send."""
 
-    # Spark reads the kind of a UDF from its type hints. Either kind takes any number of columns.
-    def through_arrow(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
-        return _run(job, meter, batches)
+    def make(names: Sequence[str]) -> Any:
+        # Spark reads the kind of a UDF from its type hints. Either kind takes any number of columns.
+        def through_arrow(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
+            return compute(map(_arrays, batches), names)
 
-    def through_pandas(batches: Iterator[pd.Series]) -> Iterator[pd.Series]:
-        return map(_to_pandas, _run(job, meter, batches))
+        def through_pandas(batches: Iterator[pd.Series]) -> Iterator[pd.Series]:
+            return map(_to_pandas, compute(map(_arrays, batches), names))
 
-    # Where Spark has Arrow UDFs, vectors and entity lists need not become Python objects.
-    arrow_udf = getattr(functions, "arrow_udf", None)
-    function = through_arrow if arrow_udf else through_pandas
-    function.__name__ = task.name
-    udf: Any = (arrow_udf or functions.pandas_udf)(function, spark_type)  # type: ignore[call-overload, unused-ignore]
+        function = through_arrow if ARROW_UDF else through_pandas
+        function.__name__ = name
+        decorator: Any = ARROW_UDF or functions.pandas_udf
+        return decorator(function, from_arrow_type(result_type))
 
-    @functools.wraps(udf)
-    def checked(*columns: Column | str) -> Any:
-        check_columns(task, len(columns))
-        share_interpreter()
-        return udf(*columns)
+    # With the attributes of Spark's own UDF, which are what spark.udf.register reads.
+    @functools.wraps(make(()))
+    def udf(*columns: Column | str) -> Any:
+        given = [functions.col(column) if isinstance(column, str) else column for column in columns]
+        names = [str(column).removeprefix("Column<'").removesuffix("'>") for column in given]
+        sent = prepare(given, names)
+        result = make([name[:80] for name in names])(*sent)
+        return result if sent is given else result.alias(f"{name}({', '.join(names)})")
 
-    vars(checked).update(model_info=job.info(), job=job, meter=meter)
-    return cast(ModelUdf, checked)
-
-
-def _run(job: Job, meter: Meter, batches: Iterator[Any]) -> Iterator[pa.Array]:
-    runner = Runner(job, task_placement(job.options.device))
-    for batch in batches:
-        results = runner.run(*map(_texts, batch if isinstance(batch, tuple) else (batch,)))
-        meter.add(runner.counters)
-        runner.counters = Counters()
-        yield results
+    vars(udf).update(attributes)
+    return cast(ModelUdf, udf)
 
 
-def _texts(column: Any) -> list[str | None]:
-    if isinstance(column, pd.DataFrame):
-        raise OptionError("A model takes string columns, but was given a struct. Pass one of its fields.")
-    array = pa.Array.from_pandas(column) if isinstance(column, pd.Series) else column
-    if array.null_count < len(array) and array.type not in (pa.string(), pa.large_string()):
-        raise OptionError(f"A model takes string columns, but was given {array.type}. Cast it to a string.")
-    return list(array.to_pylist())
+def arrow_type(schema: DataType | str) -> pa.DataType:
+    """A Spark type, or its DDL with or without `struct<>` around the fields."""
+    from pyspark.sql.pandas.types import to_arrow_type
+
+    if isinstance(schema, str):
+        try:
+            parsed = functions.udf(lambda: None, schema).returnType  # type: ignore[attr-defined, unused-ignore]
+            schema = parsed if type(parsed).__name__ != "UnparsedDataType" else _parse_remotely(schema)
+        except Exception as error:
+            raise OptionError(
+                f"Cannot read schema={schema!r}. It needs a running session, and Spark's DDL."
+            ) from error
+    return to_arrow_type(cast(DataType, schema))
+
+
+def _parse_remotely(ddl: str) -> DataType:
+    from pyspark.sql import SparkSession
+
+    return SparkSession.active().range(0).select(functions.udf(lambda: None, ddl)()).schema[0].dataType
+
+
+def _arrays(batch: Any) -> list[pa.Array]:
+    arrays = []
+    for column in batch if isinstance(batch, tuple) else (batch,):
+        if isinstance(column, pd.DataFrame):
+            column = pa.RecordBatch.from_pandas(column, preserve_index=False).to_struct_array()
+        elif isinstance(column, pd.Series):
+            column = pa.Array.from_pandas(column)
+        arrays.append(column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column)
+    return arrays
 
 
 def _to_pandas(results: pa.Array) -> Any:
     if pa.types.is_struct(results.type):
         fields = zip(results.type, results.flatten(), strict=True)
-        return pd.DataFrame({field.name: _to_series(values) for field, values in fields})
-    return _to_series(results)
+        return pd.DataFrame({field.name: to_series(values) for field, values in fields})
+    return to_series(results)
 
 
-def _to_series(values: pa.Array) -> Any:
-    # pandas would turn the integers within structs into floats wherever there is a null.
-    holds_structs = "struct" in str(values.type)
-    return pd.Series(values.to_pylist(), dtype=object) if holds_structs else values.to_pandas()
+def to_series(values: pa.Array) -> Any:
+    # pandas would turn integers into floats wherever there is a null.
+    plain = "struct" not in str(values.type) and not pa.types.is_integer(values.type)
+    return values.to_pandas() if plain else pd.Series(values.to_pylist(), dtype=object)

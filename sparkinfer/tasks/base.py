@@ -9,14 +9,15 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from sparkinfer.errors import OptionError, RowError
+from sparkinfer.errors import ModelError, OptionError, RowError
 from sparkinfer.models.card import Head, Template
 from sparkinfer.models.prepared import Model
 from sparkinfer.options import CommonOptions, LongText, Options
 from sparkinfer.sequences import Array, Sequences
 
 State = TypeVar("State")
-Columns = Sequence[Sequence[str]]
+Columns = Sequence[Sequence[Any]]
+"""Strings, or bytes for a task that reads files."""
 
 
 @dataclass
@@ -49,6 +50,7 @@ class Task(ABC, Generic[State]):
     result_type: pa.DataType
     signatures: tuple[tuple[str, ...], ...] = (("text",),)
     """The lists of columns that the task can be called with."""
+    binary: bool = False
     blank: object = None
     """The result for a row whose text is blank."""
 
@@ -83,11 +85,24 @@ class Task(ABC, Generic[State]):
 
     def text_columns(self, columns: Columns) -> Columns:
         """The columns in which blank text gives the blank result."""
-        return columns
+        return [] if self.binary else columns
 
     def known_good(self, width: int) -> Columns:
         """A row that fails only when the fault is not in the data."""
         return [["a"]] * width
+
+    @property
+    def pair_template(self) -> Template:
+        if self.card.tokenizer.pair is None:
+            raise ModelError("This model's tokenizer does not take pairs of texts. Choose another model.")
+        return self.card.tokenizer.pair
+
+    def require_offsets(self) -> None:
+        if self.card.tokenizer.kind != "tokenizers":
+            raise ModelError(
+                f"This model's tokenizer gives no character offsets, which {self.name} needs. "
+                "Choose a model that has a tokenizer.json."
+            )
 
     def room(self, template: Template, reserved: int = 0) -> int:
         """How many of the text's own tokens fit in a window."""

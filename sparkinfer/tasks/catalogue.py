@@ -1,4 +1,4 @@
-"""The tasks, by name and by the architectures that are trained for them."""
+"""The tasks: by name, by transformers' names for them, and by the architectures that are trained for them."""
 
 import json
 from pathlib import Path
@@ -6,20 +6,52 @@ from typing import Any
 
 from sparkinfer.errors import ModelError
 from sparkinfer.tasks.base import Task
+from sparkinfer.tasks.chunking import Chunking
 from sparkinfer.tasks.classification import Classification
 from sparkinfer.tasks.embedding import Embedding
+from sparkinfer.tasks.generation import Generation
 from sparkinfer.tasks.ner import Ner
+from sparkinfer.tasks.pipeline import Pipeline
+from sparkinfer.tasks.question_answering import QuestionAnswering
+from sparkinfer.tasks.rerank import Rerank
+from sparkinfer.tasks.summarization import Summarization
+from sparkinfer.tasks.translation import Translation
+from sparkinfer.tasks.zero_shot import ZeroShot
 
-_BY_ARCHITECTURE: dict[str, type[Task[Any]]] = {
+TaskType = type[Task[Any]]
+
+BY_PIPELINE: dict[str, TaskType] = {
+    "text-classification": Classification,
+    "sentiment-analysis": Classification,
+    "token-classification": Ner,
+    "ner": Ner,
+    "zero-shot-classification": ZeroShot,
+    "question-answering": QuestionAnswering,
+    "translation": Translation,
+    "summarization": Summarization,
+    "text-generation": Generation,
+    "text2text-generation": Generation,
+}
+_OTHERS: list[TaskType] = [Chunking, Embedding, Pipeline, Rerank]
+BY_NAME = {task.name: task for task in [*BY_PIPELINE.values(), *_OTHERS]}
+
+_BY_ARCHITECTURE: dict[str, TaskType] = {
     "SequenceClassification": Classification,
     "TokenClassification": Ner,
+    "QuestionAnswering": QuestionAnswering,
+    "ConditionalGeneration": Generation,
+    "MarianMT": Generation,
+    "CausalLM": Generation,
+    "LMHeadModel": Generation,
 }
 
 
-def task_for(folder: Path) -> type[Task[Any]]:
+def task_for(folder: Path) -> TaskType:
     file = folder / "config.json"
-    config = json.loads(file.read_bytes()) if file.is_file() else {}
-    architectures = " ".join(config.get("architectures") or [])
-    if "ConditionalGeneration" in architectures or "MarianMT" in architectures:
-        raise ModelError("ONNX and TensorRT run encoders here, and this model generates text.")
-    return next((task for suffix, task in _BY_ARCHITECTURE.items() if suffix in architectures), Embedding)
+    if (folder / "modules.json").is_file() and not file.is_file():
+        return Embedding
+    if not file.is_file():
+        raise ModelError(f"{folder} has no config.json. Name a folder written by save_pretrained.")
+    architectures = " ".join(json.loads(file.read_bytes()).get("architectures") or [])
+    found = next((task for suffix, task in _BY_ARCHITECTURE.items() if suffix in architectures), Embedding)
+    return Embedding if found is Generation and (folder / "modules.json").is_file() else found

@@ -1,11 +1,12 @@
 """Text classification and regression, of single texts and of pairs."""
 
+from typing import Literal
+
 import numpy as np
 import pyarrow as pa
 
-from sparkinfer.errors import ModelError
 from sparkinfer.models.prepared import Model
-from sparkinfer.options import Options, check_positive
+from sparkinfer.options import Options, check_positive, check_value
 from sparkinfer.sequences import Array
 from sparkinfer.tasks.base import Columns, Encoded, Task, list_array, softmax
 from sparkinfer.tasks.windows import (
@@ -17,6 +18,8 @@ from sparkinfer.tasks.windows import (
     weighted_mean,
 )
 
+Function = Literal["softmax", "sigmoid", "none"]
+
 _SCORED = pa.struct([("label", pa.string()), ("score", pa.float32())])
 
 
@@ -26,11 +29,19 @@ class Classification(Task[Array]):
     name = "classification"
     head = "sequence"
 
-    def __init__(self, model: Model, options: Options, top_k: int | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        options: Options,
+        top_k: int | None = None,
+        function_to_apply: Function | None = None,
+    ) -> None:
         super().__init__(model, options)
         check_positive(top_k=top_k)
         self.top_k = top_k
         self.labels = np.array(self.card.labels, object)
+        check_value("function_to_apply", function_to_apply, Function | None)
+        self.function = function_to_apply or self._own_function()
         self.result_type = pa.struct([*_SCORED, ("scores", pa.list_(_SCORED))]) if top_k else _SCORED
         if self.card.tokenizer.pair:
             self.signatures = (("text",), ("text", "text_pair"))
@@ -45,9 +56,7 @@ class Classification(Task[Array]):
         return Encoded(assemble(template, windows), windows.rows, cut, windows.lengths)
 
     def _encode_pairs(self, columns: Columns) -> Encoded[Array]:
-        template = self.card.tokenizer.pair
-        if template is None:
-            raise ModelError("This model's tokenizer does not take pairs of texts.")
+        template = self.pair_template
         first, second = map(self.model.tokenizer.encode, columns)
         room = self.room(template)
         cut = self.cut_rows(first.lengths + second.lengths, room)
@@ -59,7 +68,7 @@ class Classification(Task[Array]):
         return Encoded(assemble(template, left, right), left.rows, cut, weights)
 
     def decode(self, encoded: Encoded[Array], outputs: Array) -> pa.Array:
-        return self.rank(weighted_mean(self._scores(outputs), encoded.owners, encoded.state))
+        return self.rank(weighted_mean(self.scores(outputs), encoded.owners, encoded.state))
 
     def rank(self, scores: Array) -> pa.Array:
         """The result for each row of label scores."""
@@ -67,16 +76,22 @@ class Classification(Task[Array]):
         fields = [pa.array(self.labels[best], pa.string()), pa.array(scores.max(axis=1))]
         if self.top_k:
             order = np.argsort(-scores, axis=1, kind="stable")[:, : self.top_k]
-            ranked = [pa.array(self.labels[order.ravel()], pa.string()), pa.array(np.take_along_axis(scores, order, 1).ravel())]
+            ranked = [
+                pa.array(self.labels[order.ravel()], pa.string()),
+                pa.array(np.take_along_axis(scores, order, 1).ravel()),
+            ]
             counts = np.full(len(order), order.shape[1])
             fields.append(list_array(pa.StructArray.from_arrays(ranked, fields=list(_SCORED)), counts))
         return pa.StructArray.from_arrays(fields, fields=list(self.result_type))
 
-    def _scores(self, logits: Array) -> Array:
-        problem = self.card.config.get("problem_type")
-        if problem == "regression":
-            return logits
-        if problem == "multi_label_classification" or logits.shape[1] == 1:
+    def scores(self, logits: Array) -> Array:
+        if self.function == "sigmoid":
             sigmoid: Array = np.exp(-np.logaddexp(0, -logits))
             return sigmoid
-        return softmax(logits)
+        return softmax(logits) if self.function == "softmax" else logits
+
+    def _own_function(self) -> Function:
+        problem = self.card.config.get("problem_type")
+        if problem == "regression":
+            return "none"
+        return "sigmoid" if problem == "multi_label_classification" or len(self.labels) == 1 else "softmax"

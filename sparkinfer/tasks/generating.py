@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sparkinfer.errors import OptionError
+from sparkinfer.errors import ModelError, OptionError
 from sparkinfer.options import GeneratingOptions, check_positive
 from sparkinfer.sequences import Array
 from sparkinfer.tasks.base import Encoded, State, Task
@@ -17,6 +17,12 @@ class Generating(Task[State]):
     keywords = GeneratingOptions
     result_type = pa.string()
     blank = ""
+
+    def require_encoder_decoder(self) -> None:
+        if self.card.is_causal:
+            raise ModelError(
+                f"{self.name} needs an encoder-decoder model. Prompt a causal one with generation_udf."
+            )
 
     def set_generation(self, for_task: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
         """The model's settings, under those that it declares for this task, under the user's."""

@@ -7,9 +7,7 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from sparkinfer.errors import ModelError
 from sparkinfer.models.prepared import Model
-from sparkinfer.models.tokenizer import FastTokenizer
 from sparkinfer.options import Options, check_value
 from sparkinfer.sequences import Array, Sequences, ranges
 from sparkinfer.tasks.base import Columns, Encoded, Task, list_array, softmax
@@ -45,14 +43,17 @@ class Ner(Task[_State]):
     result_type = pa.list_(_ENTITY)
     blank = ()
 
-    def __init__(self, model: Model, options: Options, aggregation: Aggregation = "first") -> None:
+    def __init__(
+        self,
+        model: Model,
+        options: Options,
+        aggregation: Aggregation = "first",
+        ignore_labels: Sequence[str] = ("O",),
+    ) -> None:
         super().__init__(model, options)
         check_value("aggregation", aggregation, Aggregation)
-        if self.card.tokenizer.kind != "tokenizers":
-            raise ModelError(
-                "This model's tokenizer gives no character offsets, which entities need. "
-                "Choose a model that has a tokenizer.json."
-            )
+        self.require_offsets()
+        self.ignored = list(ignore_labels)
         self.aggregation = aggregation
         labels = self.card.labels
         tags = [label[2:] if label.startswith(("B-", "I-")) else label for label in labels]
@@ -64,7 +65,6 @@ class Ner(Task[_State]):
 
     def encode(self, columns: Columns) -> Encoded[_State]:
         template, tokenizer = self.card.tokenizer.single, self.model.tokenizer
-        assert isinstance(tokenizer, FastTokenizer)
         words, room = find_words(tokenizer, columns[0]), self.room(template)
         cut = self.cut_rows(words.tokens.lengths, room)
         if self.long_text == "window":
@@ -103,7 +103,7 @@ class Ner(Task[_State]):
         )
         ends = np.maximum.reduceat(np.where(solid, words.ends[tokens], 0), units[firsts])
         groups = self.groups[labels[firsts]]
-        found = (groups != "O") & (starts < ends)
+        found = ~np.isin(groups, self.ignored) & (starts < ends)
         rows, starts, ends = rows[units[firsts]][found], starts[found], ends[found]
         spans = zip(rows.tolist(), starts.tolist(), ends.tolist(), strict=True)
         fields = [[state.texts[row][s:e] for row, s, e in spans], groups[found], scores[found], starts, ends]

@@ -14,7 +14,8 @@ from sparkinfer.sequences import Array, Sequences
 from sparkinfer.tasks.base import Columns, Encoded, Refusal
 from sparkinfer.tasks.generating import Generating
 from sparkinfer.tasks.languages import Route, directions, find_code, iso_code
-from sparkinfer.tasks.sentences import LINE_BREAKS, Span, split_evenly, split_sentences
+from sparkinfer.tasks.pieces import Cutter
+from sparkinfer.tasks.sentences import LINE_BREAKS, Span, split_sentences
 
 
 class _Piece(NamedTuple):
@@ -44,6 +45,7 @@ class Translation(Generating[_State]):
         super().__init__(model, options)
         for name, value in (("source_lang", source_lang), ("target_lang", target_lang), ("prefix", prefix)):
             check_value(name, value, str | None)
+        self.require_encoder_decoder()
         self.directions = directions(self.card, target_lang, prefix)
         self.set_generation(self.directions.generation, generation)
         self.target = target_lang or self.card.languages.target
@@ -145,13 +147,12 @@ class Translation(Generating[_State]):
     ) -> list[_Piece]:
         fitting = []
         for piece in pieces:
-            row, (start, end), ids = piece
-            room = self.room(routes[row].template)
-            if len(ids) <= room or end - start == 1:
+            route = routes[piece.row]
+            if len(piece.ids) <= (room := self.room(route.template)):
                 fitting.append(piece)
             else:
-                smaller = [(row, span) for span in split_evenly(texts[row], piece.span, len(ids) // room + 1)]
-                fitting += self._split_to_fit(texts, routes, self._tokenize(texts, routes, smaller))
+                spans = Cutter(self.model.tokenizer, texts[piece.row], room, route.prefix).split([piece.span])
+                fitting += self._tokenize(texts, routes, [(piece.row, span) for span in spans])
         return fitting
 
 

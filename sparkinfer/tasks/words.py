@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from sparkinfer.models.tokenizer import FastTokenizer
+from sparkinfer.models.tokenizer import FastTokenizer, Tokenizer
 from sparkinfer.sequences import Array, Sequences, starts_of
 
 _LETTER, _SPACE, _PUNCTUATION, _UNSPACED, _MARK = range(1, 6)
@@ -28,7 +28,8 @@ class Words:
     """False for a token that stands only for white space."""
 
 
-def find_words(tokenizer: FastTokenizer, texts: Sequence[str]) -> Words:
+def find_words(tokenizer: Tokenizer, texts: Sequence[str]) -> Words:
+    assert isinstance(tokenizer, FastTokenizer)
     tokens, offsets = tokenizer.encode_with_offsets(texts)
     # One space before each text and after the last, so that a text's first token begins a word.
     kinds = _kinds(" " + " ".join(texts) + " ")

@@ -1,14 +1,23 @@
-"""The factories whose models read a text once: labels, entities and vectors."""
+"""The factories whose models read a text once: labels, entities, answers, vectors and pieces.
 
+In each, `model` is a Hub name, a folder, an MLflow URI, or a pipeline or model in memory.
+"""
+
+from collections.abc import Sequence
 from typing import Unpack
 
 from sparkinfer.models.source import ModelName
 from sparkinfer.options import CommonOptions
 from sparkinfer.runner.job import plan
-from sparkinfer.spark.udf import ModelUdf, as_udf
+from sparkinfer.spark.model_udf import as_udf
+from sparkinfer.spark.udf import ModelUdf
+from sparkinfer.tasks.chunking import Chunking
 from sparkinfer.tasks.classification import Classification
 from sparkinfer.tasks.embedding import Embedding
 from sparkinfer.tasks.ner import Aggregation, Ner
+from sparkinfer.tasks.question_answering import QuestionAnswering
+from sparkinfer.tasks.rerank import Rerank
+from sparkinfer.tasks.zero_shot import HYPOTHESIS, ZeroShot
 
 
 def classification_udf(
@@ -17,7 +26,6 @@ def classification_udf(
     """A UDF from a text, or a pair of texts, to `struct<label, score>`.
 
     Args:
-        model: A Hub name or a folder.
         top_k: Adds the field `scores`, with this many labels, best first.
     """
     return as_udf(plan(Classification, model, options, top_k=top_k))
@@ -29,7 +37,6 @@ def ner_udf(
     """A UDF from a text to `array<struct<word, entity_group, score, start, end>>`.
 
     Args:
-        model: A Hub name or a folder.
         aggregation: "first", "average" and "max" label whole words. "simple" labels tokens and joins them,
             and "none" gives each token apart.
     """
@@ -40,8 +47,56 @@ def embedding_udf(model: ModelName, prompt: str | None = None, **options: Unpack
     """A UDF from a text to its vector, an `array<float>`.
 
     Args:
-        model: A Hub name or a folder.
         prompt: Text to put before each row, such as "query: ", or the name of a prompt that the model
             declares. The default is the model's default prompt, if it has one.
     """
     return as_udf(plan(Embedding, model, options, prompt=prompt))
+
+
+def zero_shot_udf(
+    model: ModelName,
+    labels: Sequence[str] | None = None,
+    *,
+    multi_label: bool = False,
+    hypothesis_template: str = HYPOTHESIS,
+    top_k: int | None = None,
+    **options: Unpack[CommonOptions],
+) -> ModelUdf:
+    """A UDF from a text to the best of `labels`, as `struct<label, score>`, by a model of entailment.
+
+    Args:
+        labels: The names to choose among.
+        multi_label: Scores each label alone, and adds the field `scores` with all of them.
+        hypothesis_template: The sentence that the text should entail, with `{}` for the label.
+        top_k: Adds the field `scores`, with this many labels, best first.
+    """
+    arguments = {"multi_label": multi_label, "hypothesis_template": hypothesis_template, "top_k": top_k}
+    return as_udf(plan(ZeroShot, model, options, labels=labels, **arguments))
+
+
+def question_answering_udf(
+    model: ModelName, *, max_answer_len: int = 15, **options: Unpack[CommonOptions]
+) -> ModelUdf:
+    """A UDF from a question and a context to `struct<answer, score, start, end>`.
+
+    Args:
+        max_answer_len: The longest answer, in tokens.
+    """
+    return as_udf(plan(QuestionAnswering, model, options, max_answer_len=max_answer_len))
+
+
+def rerank_udf(model: ModelName, **options: Unpack[CommonOptions]) -> ModelUdf:
+    """A UDF from a query and a document to a cross-encoder's score, a `float`."""
+    return as_udf(plan(Rerank, model, options))
+
+
+def chunk_udf(
+    model: ModelName, max_tokens: int | None = None, overlap: int = 0, **options: Unpack[CommonOptions]
+) -> ModelUdf:
+    """A UDF from a text to `array<struct<text, start, end>>`: pieces that fit the model, cut at sentence ends.
+
+    Args:
+        max_tokens: The most tokens in a piece, special ones included. The default is the model's window.
+        overlap: The most tokens that a piece repeats from the end of the one before.
+    """
+    return as_udf(plan(Chunking, model, options, max_tokens=max_tokens, overlap=overlap))

@@ -5,7 +5,10 @@ from typing import Unpack
 from sparkinfer.models.source import ModelName
 from sparkinfer.options import GeneratingOptions
 from sparkinfer.runner.job import plan
-from sparkinfer.spark.udf import ModelUdf, as_udf
+from sparkinfer.spark.model_udf import as_udf
+from sparkinfer.spark.udf import ModelUdf
+from sparkinfer.tasks.generation import Generation
+from sparkinfer.tasks.summarization import Summarization
 from sparkinfer.tasks.translation import Translation
 
 
@@ -20,7 +23,6 @@ def translation_udf(
     """A UDF that translates a text sentence by sentence, and keeps its line breaks.
 
     Args:
-        model: A Hub name or a folder.
         source_lang: An ISO code, or the model's own. Without it, the UDF takes each row's language as a
             second column, which a model with one source language does not need.
         target_lang: Likewise. A model with one target language does not need it.
@@ -29,3 +31,25 @@ def translation_udf(
     return as_udf(
         plan(Translation, model, options, source_lang=source_lang, target_lang=target_lang, prefix=prefix)
     )
+
+
+def summarization_udf(
+    model: ModelName, *, prefix: str | None = None, **options: Unpack[GeneratingOptions]
+) -> ModelUdf:
+    """A UDF from a text to its summary. A text longer than the window is summarised in parts.
+
+    Args:
+        prefix: The instruction to put before each text. The default is the one that the model declares.
+    """
+    return as_udf(plan(Summarization, model, options, prefix=prefix))
+
+
+def generation_udf(
+    model: ModelName, *, chat: bool | None = None, **options: Unpack[GeneratingOptions]
+) -> ModelUdf:
+    """A UDF from a prompt to the new text. It is greedy unless `do_sample=True`.
+
+    Args:
+        chat: Whether to send the prompt as a user's message. The default is to, if the model has a chat template.
+    """
+    return as_udf(plan(Generation, model, options, chat=chat))

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from sparkinfer import build_engine
 from sparkinfer.backends.tensorrt import library
 from sparkinfer.backends.tensorrt.builder import build
 from sparkinfer.backends.tensorrt.tensors import ShapeRange
@@ -20,8 +21,16 @@ def built(monkeypatch):
         api.Builder.build_serialized_network,
     )
 
+    set_shape = api.IOptimizationProfile.set_shape
+
+    def spy_shape(native, name, *limits):
+        seen.setdefault("named", []).append(name)
+        return set_shape(native, name, *limits)
+
     def spy_profile(config, native):
-        seen["profiles"].append({name: tuple(map(tuple, native.get_shape(name))) for name in ("ids", "mask")})
+        seen["profiles"].append(
+            {name: tuple(map(tuple, native.get_shape(name))) for name in seen.pop("named")}
+        )
         return add_profile(config, native)
 
     def spy_build(builder, network, config):
@@ -32,6 +41,7 @@ def built(monkeypatch):
         assert config.num_optimization_profiles == len(seen["profiles"])
         return build_network(builder, network, config)
 
+    monkeypatch.setattr(api.IOptimizationProfile, "set_shape", spy_shape)
     monkeypatch.setattr(api.IBuilderConfig, "add_optimization_profile", spy_profile)
     monkeypatch.setattr(api.Builder, "build_serialized_network", spy_build)
     return seen
@@ -107,3 +117,19 @@ def test_a_missing_empty_or_truncated_model_is_a_clear_error(tmp_path):
         model.write_bytes(content)
         with pytest.raises(EngineError, match="whole ONNX model"):
             build(model, [WIDE])
+
+
+@pytest.mark.parametrize(
+    ("family", "head", "precision"),
+    [("bert", "sequence", "auto"), ("roberta", "token", "float32"), ("distilbert", "embedding", "bfloat16")],
+)
+def test_our_exports_build_with_profiles_that_cover_the_runners_batches(
+    request, tmp_path, built, family, head, precision
+):
+    model = request.getfixturevalue("encoder")(family, head)
+    assert_is_engine(build_engine(model, tmp_path / "m.trt", precision=precision).read_bytes())
+    names = ["input_ids", "attention_mask", *["token_type_ids"] * (family == "bert")]
+    assert built["inputs"] == [(name, np.int64, (-1, -1)) for name in names]
+    ranges = [((1, 1), (1, 32), (8, 64)), ((1, 1), (512, 32), (512, 64))]
+    assert built["profiles"] == [dict.fromkeys(names, limits) for limits in ranges]
+    assert built["strongly_typed"]

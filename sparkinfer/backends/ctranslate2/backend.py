@@ -31,7 +31,8 @@ class CTranslate2(Backend):
         self.precision = next((kind for kind in wanted if kind in supported), "")
         if not self.precision:
             raise DeviceError(f"CTranslate2 has no {setup.precision} on {placement.device}.")
-        self._translator = ctranslate2.Translator(
+        self._causal = setup.model.card.is_causal
+        self._model = (ctranslate2.Generator if self._causal else ctranslate2.Translator)(
             str(setup.files["ctranslate2"]),
             device=device,
             device_index=placement.gpu or 0,
@@ -41,7 +42,10 @@ class CTranslate2(Backend):
         )
         self._options = decoding_options(settings)
         forced = settings.get("forced_bos_token_id")
-        self._prefix = [str(settings["decoder_start_token_id"]), *([] if forced is None else [str(forced)])]
+        self._prefix = [
+            str(settings.get("decoder_start_token_id")),
+            *([] if forced is None else [str(forced)]),
+        ]
         self._forced_end = settings.get("forced_eos_token_id")
         beams = self._options["beam_size"]
         self.max_tokens = (
@@ -50,13 +54,21 @@ class CTranslate2(Backend):
 
     def start(self, batch: Sequences) -> Callable[[], Array]:
         sources = [list(map(str, ids)) for ids in batch.tolist()]
-        pending = self._translator.translate_batch(
-            sources, [self._prefix] * len(sources), asynchronous=True, **self._options
+        if self._causal:
+            options = dict(self._options, include_prompt_in_result=False, asynchronous=True)
+            options["max_length"], options["min_length"] = (
+                options.pop(f"{x}_decoding_length") for x in ("max", "min")
+            )
+            pending = self._model.generate_batch(sources, **options)
+            return lambda: generated(self._ids(result.result().sequences[0]) for result in pending)
+        # Its default would cut the input silently.
+        pending = self._model.translate_batch(
+            sources, [self._prefix] * len(sources), max_input_length=0, asynchronous=True, **self._options
         )
         return lambda: generated(self._ids(result.result().hypotheses[0]) for result in pending)
 
     def close(self) -> None:
-        del self._translator
+        del self._model
 
     def _ids(self, tokens: list[str]) -> list[int]:
         ids = list(map(int, tokens))

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import ctranslate2
+import numpy as np
 import torch
 from ctranslate2.converters import transformers as converters
 
@@ -19,19 +20,26 @@ _NORMALIZES_EMBEDDINGS = ("bart", "mbart")
 def convert(model: Model, target: Path) -> None:
     network = load_network(model.folder, "text", trust_remote_code=False, dtype=torch.float32)
     # Long enough to reach the far buckets of T5's relative positions.
-    source = (model.tokenizer.encode(["The quick brown fox, 42 times."]).ids.tolist() * 30)[
-        : model.card.window
-    ][:160]
-    output = [token % network.lm_head.weight.shape[0] for token in source[:12]]
-    logits = network(input_ids=torch.tensor([source]), decoder_input_ids=torch.tensor([output[:-1]])).logits
+    source = model.tokenizer.encode(["The quick brown fox, 42 times."]).ids.tolist() * 30
+    source = source[: min(model.card.window - 1, 160)]
+    if model.card.is_causal:
+        output, logits = source, network(input_ids=torch.tensor([source[:-1]])).logits
+    else:
+        output = [token % len(network.lm_head.weight) for token in source[:12]]
+        logits = network(
+            input_ids=torch.tensor([source]), decoder_input_ids=torch.tensor([output[:-1]])
+        ).logits
     expected = logits[0].log_softmax(-1)[range(len(output) - 1), output[1:]]
     try:
         _save(network, target)
-    except (KeyError, AttributeError, ValueError) as error:
+    except (KeyError, AttributeError, ValueError, NotImplementedError) as error:
         refusal = f"its converter failed ({type(error).__name__}: {error})"
     else:
-        translator = ctranslate2.Translator(str(target), compute_type="float32", intra_threads=1)
-        (scored,) = translator.score_batch([list(map(str, source))], [list(map(str, output))])
+        del network
+        runtime = ctranslate2.Generator if model.card.is_causal else ctranslate2.Translator
+        texts = [output] if model.card.is_causal else [source, output]
+        converted = runtime(str(target), compute_type="float32", intra_threads=1)
+        (scored,) = converted.score_batch(*([list(map(str, ids))] for ids in texts))
         if torch.allclose(torch.tensor(scored.log_probs[: len(expected)]), expected, rtol=1e-3, atol=1e-3):
             return
         refusal = "the converted model's scores differ from the original's"
@@ -50,12 +58,18 @@ def _save(network: Any, target: Path) -> None:
     config.normalize_before = config.model_type in _NORMALIZES_FIRST
     config.normalize_embedding = config.model_type in _NORMALIZES_EMBEDDINGS
     spec = getattr(converters, LOADERS[config.model_type])().get_model_spec(network)
-    spec.register_source_vocabulary(list(map(str, range(len(network.get_encoder().embed_tokens.weight)))))
-    spec.register_target_vocabulary(list(map(str, range(len(network.lm_head.weight)))))
+    outputs = list(map(str, range(len(network.lm_head.weight))))
+    if config.is_encoder_decoder:
+        spec.register_source_vocabulary(list(map(str, range(len(network.get_encoder().embed_tokens.weight)))))
+        spec.register_target_vocabulary(outputs)
+        spec.config.decoder_start_token = None  # Each request brings its own, at the head of its prefix.
+    else:
+        spec.register_vocabulary(outputs)
     spec.config.bos_token = spec.config.unk_token = "0"
-    spec.config.eos_token = str(config.eos_token_id)
-    spec.config.decoder_start_token = None  # Each request brings its own, at the head of its prefix.
-    spec.config.layer_norm_epsilon = getattr(config, "layer_norm_epsilon", 1e-5)
+    spec.config.eos_token = str(np.ravel(config.eos_token_id or 0)[0])
+    spec.config.layer_norm_epsilon = getattr(
+        config, "layer_norm_epsilon", getattr(config, "rms_norm_eps", 1e-5)
+    )
     spec.validate()
     spec.optimize()
     spec.save(str(target))

@@ -16,6 +16,9 @@ LOADERS = {
     "mbart": "BartLoader",
     "pegasus": "BartLoader",
     "m2m_100": "M2M100Loader",
+    "gpt2": "GPT2Loader",
+    "llama": "LlamaLoader",
+    "qwen2": "Qwen2Loader",
 }
 
 _HONOURED = {
@@ -45,6 +48,8 @@ def obstacle(card: Card, settings: Mapping[str, Any], precision: str) -> str | N
         neutral = value == 1 if name in _NEUTRAL_AT_ONE else not value
         if not (neutral or name in _HONOURED or name in _WITHOUT_EFFECT):
             return f"{name}={value!r} has no exact counterpart"
+    if card.is_causal:
+        return _causal_obstacle(card, settings)
     if settings.get("decoder_start_token_id") is None or settings.get("eos_token_id") is None:
         return "the model declares no start or end token"
     if settings.get("num_beams", 1) == 1:
@@ -58,6 +63,20 @@ def obstacle(card: Card, settings: Mapping[str, Any], precision: str) -> str | N
     banning += ["bad_words_ids"] * any(ids != [card.pad_id] for ids in settings.get("bad_words_ids") or [])
     if banning and not settings.get("renormalize_logits"):
         return f"with {banning[0]}, its beam search matches only under renormalize_logits=True"
+    return None
+
+
+def _causal_obstacle(card: Card, settings: Mapping[str, Any]) -> str | None:
+    rope = card.config.get("rope_scaling") or card.config.get("rope_parameters") or {}
+    if rope.get("rope_type", rope.get("type", "default")) not in ("default", "llama3"):
+        return "this scaling of positions is not known to match"
+    if card.config.get("use_sliding_window") or card.config.get("quantization_config"):
+        return "sliding windows and quantized weights are not known to match"
+    if settings.get("eos_token_id") is None or settings.get("num_beams", 1) > 1:
+        return "a causal model is known to match only when greedy, and with an end token"
+    for name in ("no_repeat_ngram_size", "min_length", "bad_words_ids", "forced_bos_token_id"):
+        if settings.get(name):
+            return f"{name} counts the prompt in generate, and not here"
     return None
 
 
@@ -77,7 +96,6 @@ def decoding_options(settings: Mapping[str, Any]) -> dict[str, Any]:
         "suppress_sequences": [list(map(str, ids)) for ids in banned] or None,
         "end_token": ends,
         "return_end_token": True,
-        "max_input_length": 0,  # Its default cuts the input silently.
         "max_decoding_length": max(settings["max_new_tokens"] - forces_end, 1),
         "min_decoding_length": min(_min_new_tokens(settings), settings["max_new_tokens"] - forces_end),
     }

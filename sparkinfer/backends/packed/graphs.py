@@ -4,7 +4,6 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cache
 
-import numpy as np
 import torch
 from torch import Tensor
 

@@ -1,0 +1,92 @@
+"""Compares our results, through Spark, with the references', and scores both on the public labels.
+
+python -m benchmarks.agreement DATA [CASE ...] [--option precision=fast]
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import scores
+from benchmarks.cases import CASES
+from benchmarks.recipes import recipe
+
+# Every nth row, where the reference is slow.
+STEPS = {"reviews": 10, "ner_multi": 5, "translation": 5, "rerank": 3, "zero_shot": 10, "summarization": 4, "generation": 20}  # fmt: skip
+SAVED = Path("build/references")
+
+
+def sample(name, data):
+    return CASES[name].rows(data)[:: STEPS.get(name, 1)]
+
+
+def reference(name, rows):
+    """Slow, and so kept between runs. Sorted rows pad less, and give the same answers."""
+    file = SAVED / f"{name}-{len(rows)}.json"
+    if not file.exists():
+        columns = CASES[name].columns
+        order = np.argsort([len(row[columns[-1]]) for row in rows])
+        results = recipe(name)(8, *([rows[i][column] for i in order] for column in columns))
+        SAVED.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps([results[i] for i in np.argsort(order)], default=lambda x: x.tolist()))
+    return json.loads(file.read_text())
+
+
+def through_spark(spark, name, rows, options):
+    case = CASES[name]
+    udf = case.udf(**options)
+    frame = spark.createDataFrame([[row[c] for c in case.columns] for row in rows], list(case.columns))
+    results = frame.select(udf(*case.columns).alias("result")).collect()
+    return udf.model_info["backend"], [row.asDict(recursive=True)["result"] for row in results]
+
+
+def compare(name, rows, ours, theirs):
+    if name == "translation":
+        from sparkinfer.tasks.sentences import split_sentences
+
+        single = [len(split_sentences(row["text"], "en")) == 1 for row in rows]
+        ours, theirs = (np.array(side, object)[single].tolist() for side in (ours, theirs))
+    if isinstance(ours[0], str):
+        return f"same text on {np.mean(np.array(ours) == np.array(theirs)):.2%} of {len(ours)}"
+    if name == "rerank":
+        return f"scores within {np.abs(np.subtract(ours, theirs)).max():.1e}"
+    if name == "embedding":
+        cosines = (
+            (np.array(ours) * theirs).sum(1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1)
+        )
+        return f"lowest cosine {cosines.min():.7f}"
+    same, error = 0, 0.0
+    for pair in zip(ours, theirs, strict=True):
+        a, b = (side if isinstance(side, list) else [side] for side in pair)
+        keys = [
+            [[item.get(k) for k in ("label", "entity_group", "start", "end")] for item in x] for x in (a, b)
+        ]
+        if keys[0] == keys[1]:
+            same += 1
+            error = max([error, *(abs(x["score"] - y["score"]) for x, y in zip(a, b, strict=True))])
+    return f"same labels and spans on {same / len(ours):.2%}, scores within {error:.1e}"
+
+
+def main():
+    from sparkinfer.spark.session import get_session
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("--option", action="append", default=[], help="NAME=VALUE, for our factory")
+    arguments = parser.parse_args()
+    options = dict(option.split("=") for option in arguments.option)
+    spark = get_session("local[2]", **{"spark.ui.showConsoleProgress": "false"})
+    for name in arguments.cases:
+        rows = sample(name, arguments.data)
+        theirs = reference(name, rows)
+        backend, ours = through_spark(spark, name, rows, options)
+        print(f"{name}, {len(rows)} rows, {backend}: {compare(name, rows, ours, theirs)}", flush=True)
+        if score := scores.BY_CASE.get(name):
+            print(f"  ours: {score(rows, ours)}; reference: {score(rows, theirs)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""What is measured: for each task a model, rows of public data, and the reference library's call.
+
+The data folder holds JSON Lines files, described in docs/performance.md.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+TOPICS = ["politics", "sport", "business"]
+TRANSLATE = "translate English to French: "
+
+
+@dataclass(frozen=True)
+class Case:
+    factory: str
+    model: str
+    rows: Callable
+    """From the data folder to dicts. The UDF reads `columns` of them."""
+    columns: tuple = ("text",)
+    keywords: dict = field(default_factory=dict)
+
+    def udf(self, **options):
+        import sparkinfer
+
+        return getattr(sparkinfer, self.factory)(self.model, **self.keywords, **options)
+
+
+@cache
+def read(data, name):
+    with Path(data, f"{name}.jsonl").open(encoding="utf-8") as file:
+        return [json.loads(line) for line in file]
+
+
+def _stsb(data):
+    return [{"text": row[side], "score": row["score"]} for row in read(data, "stsb") for side in "ab"]
+
+
+def _prompts(data):
+    return [{"text": " ".join(row["text"].split()[:12])} for row in read(data, "wmt_en_fr")]
+
+
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+PAIR = ("question", "context")
+CASES = {
+    "sst2": Case("classification_udf", SST2, lambda data: read(data, "sst2")),
+    "reviews": Case(
+        "classification_udf", SST2, lambda data: read(data, "reviews"), keywords={"long_text": "truncate"}
+    ),
+    "ner": Case("ner_udf", "dslim/bert-base-NER", lambda data: read(data, "ner")),
+    "ner_multi": Case("ner_udf", "dslim/bert-base-NER", lambda data: read(data, "ner_multi")),
+    "embedding": Case("embedding_udf", "sentence-transformers/all-MiniLM-L6-v2", _stsb),
+    "translation": Case(
+        "translation_udf",
+        "google-t5/t5-small",
+        lambda data: read(data, "wmt_en_fr"),
+        keywords={"source_lang": "en", "target_lang": "fr"},
+    ),
+    "question_answering": Case(
+        "question_answering_udf",
+        "distilbert/distilbert-base-cased-distilled-squad",
+        lambda data: read(data, "squad"),
+        PAIR,
+    ),
+    "rerank": Case(
+        "rerank_udf", "cross-encoder/ms-marco-MiniLM-L6-v2", lambda data: read(data, "squad"), PAIR
+    ),
+    "zero_shot": Case(
+        "zero_shot_udf",
+        "cross-encoder/nli-MiniLM2-L6-H768",
+        lambda data: read(data, "wmt_en_fr"),
+        keywords={"labels": TOPICS},
+    ),
+    "summarization": Case(
+        "summarization_udf",
+        "google-t5/t5-small",
+        lambda data: read(data, "summaries"),
+        keywords={"long_text": "truncate"},
+    ),
+    "generation": Case("generation_udf", "distilbert/distilgpt2", _prompts, keywords={"max_new_tokens": 24}),
+}

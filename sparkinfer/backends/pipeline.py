@@ -1,0 +1,111 @@
+"""Runs a whole transformers pipeline."""
+
+import io
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from sparkinfer.backends.base import Setup
+from sparkinfer.backends.torch_base import TorchBackend
+from sparkinfer.errors import DeviceError, RowError
+from sparkinfer.models.loading import load_pipeline, quiet
+from sparkinfer.sequences import Array, Items, Sequences
+
+MOST_PIXELS = 80_000_000
+MOST_AUDIO_SECONDS = 4 * 3600
+_BATCHED = ("fill-mask", "image-classification", "image-feature-extraction")
+"""Other pipelines pad in ways that can change a row's answer."""
+
+
+class PipelineBackend(TorchBackend):
+    name = "pipeline"
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        model, self._parameters = setup.model, setup.settings["parameters"]
+        self._medium = model.card.medium
+        self._pipeline = load_pipeline(
+            setup.settings["task"], model.folder, model.trust_remote_code, self.dtype, self.device
+        )
+        self.max_tokens = 512 if not self.on_gpu else 4096
+        self.max_rows = None if setup.settings["task"] in _BATCHED and model.card.ignores_padding else 1
+
+    def start(self, batch: Sequences) -> Callable[[], Array]:
+        assert isinstance(batch, Items)
+        read = {"text": str, "image": _read_image, "audio": self._read_audio}[self._medium]
+        inputs, parameters = list(map(read, batch.values)), self._parameters
+        if self._medium == "audio" and len(inputs[0]) > getattr(
+            self._pipeline.feature_extractor, "n_samples", np.inf
+        ):
+            parameters = {"return_timestamps": True, **parameters}  # Whisper needs this beyond 30 seconds.
+        try:
+            with quiet():
+                if len(inputs) == 1:
+                    outputs = [self._pipeline(inputs[0], **parameters)]
+                else:
+                    outputs = self._pipeline(inputs, batch_size=len(inputs), **parameters)
+        except (MemoryError, RuntimeError):
+            raise  # From torch, which sees no text.
+        except Exception as error:
+            message = str(error)
+            quotes = self._medium == "text" and any(
+                len(word) > 3 and word in message for word in " ".join(inputs).split()
+            )
+            raise RowError(
+                f"The pipeline raised {type(error).__name__}. {'' if quotes else message}"
+            ) from None
+        return lambda: np.fromiter(map(_plain, outputs), object)
+
+    def _read_audio(self, content: bytes) -> Any:
+        try:
+            import soundfile
+            import soxr
+        except ImportError as error:
+            raise DeviceError(
+                "Audio needs soundfile and soxr. Install sparkinfer's `media` extra."
+            ) from error
+        try:
+            with soundfile.SoundFile(io.BytesIO(content)) as file:
+                if file.frames > MOST_AUDIO_SECONDS * file.samplerate:
+                    raise RowError(
+                        f"The recording is longer than the limit of {MOST_AUDIO_SECONDS // 3600} hours."
+                    )
+                samples, rate = file.read(dtype="float32", always_2d=True).mean(axis=1), file.samplerate
+        except soundfile.SoundFileError:
+            raise RowError("The bytes are not WAV, FLAC, Ogg or MP3 audio.") from None
+        wanted = self._pipeline.feature_extractor.sampling_rate
+        return samples if rate == wanted else soxr.resample(samples, rate, wanted)
+
+
+def _read_image(content: bytes) -> Any:
+    try:
+        from PIL import Image
+    except ImportError as error:
+        raise DeviceError("Images need Pillow. Install sparkinfer's `media` extra.") from error
+    too_large = RowError(f"The image has more than the limit of {MOST_PIXELS:,} pixels.")
+    try:
+        image = Image.open(io.BytesIO(content))  # Reads only the header.
+        if image.width * image.height > MOST_PIXELS:
+            raise too_large
+        image.load()
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except OSError:
+        raise RowError("The bytes are not a whole image in a format that Pillow reads.") from None
+    return image
+
+
+def _plain(value: Any) -> Any:
+    """The value as Python's own types, which Arrow converts."""
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, np.ndarray | np.generic | torch.Tensor):
+        return value.tolist()
+    if type(value).__module__.startswith("PIL."):  # A mask or a depth map.
+        value.save(file := io.BytesIO(), "PNG")
+        return file.getvalue()
+    return value

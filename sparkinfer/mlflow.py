@@ -1,0 +1,113 @@
+"""Saves a UDF as an MLflow model, and is that model's loader."""
+
+import inspect
+import tempfile
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import mlflow
+import pandas as pd
+import pyarrow as pa
+from mlflow.models import ModelSignature
+from mlflow.types import schema as types
+
+from sparkinfer.errors import OptionError
+from sparkinfer.models.filesystem import node_folder
+from sparkinfer.models.registry import LOADER
+from sparkinfer.runner import saving
+from sparkinfer.runner.job import Job
+from sparkinfer.runner.rows import result_type
+from sparkinfer.runner.runner import Runner
+from sparkinfer.spark.delivery import PACKAGE
+from sparkinfer.spark.devices import task_placement
+from sparkinfer.spark.model_udf import job_of
+from sparkinfer.spark.udf import ModelUdf, to_series
+
+_RESULT = "result"
+# Our own code goes inside the model: the name sparkinfer on PyPI is another project's.
+_REQUIREMENTS = [
+    *("ctranslate2", "filelock", "huggingface-hub", "langcodes", "numpy", "packaging", "pandas", "protobuf"),
+    *(
+        "pyarrow",
+        "pyspark",
+        "safetensors",
+        "sentencepiece",
+        "sentencex",
+        "tokenizers",
+        "torch",
+        "transformers",
+    ),
+]
+_BY_BACKEND = {
+    "onnx": ["onnx", "onnxruntime"],
+    "tensorrt": ["onnx", "onnxruntime", "cuda-bindings", "tensorrt"],
+}
+_BY_MEDIUM = {"image": ["pillow"], "audio": ["soundfile", "soxr"]}
+_SCALARS = {"string": "string", "float": "float", "double": "double", "int32": "integer", "int64": "long", "bool": "boolean", "binary": "binary"}  # fmt: skip
+
+
+def log_model(udf: ModelUdf, name: str, **keywords: Any) -> Any:
+    """Logs the model's weights, its options and its signature to the active run, and returns MLflow's ModelInfo.
+
+    Args:
+        udf: What one of the model factories returned.
+        name: The model's name within the run.
+        keywords: For `mlflow.pyfunc.log_model`, such as `registered_model_name`.
+    """
+    job = job_of(udf)
+    needed = _REQUIREMENTS + _BY_BACKEND.get(job.backend, []) + _BY_MEDIUM.get(job.task().card.medium, [])
+    naming = "name" if "name" in inspect.signature(mlflow.pyfunc.log_model).parameters else "artifact_path"
+    with tempfile.TemporaryDirectory(dir=node_folder()) as temporary:
+        saving.save(job, Path(temporary, "job"), always_weights=True)
+        ours: dict[str, Any] = {
+            naming: name,
+            "loader_module": LOADER,
+            "data_path": str(Path(temporary, "job")),
+            "code_paths": [str(PACKAGE), *keywords.pop("code_paths", [])],
+            "signature": _signature(job),
+            "pip_requirements": [*map(_pinned, needed), *keywords.pop("extra_pip_requirements", [])],
+        }
+        return mlflow.pyfunc.log_model(**ours | keywords)
+
+
+class _Model:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def predict(self, model_input: pd.DataFrame, params: object = None) -> pd.DataFrame:
+        runner = Runner(self._job, task_placement(self._job.options.device))
+        names = [name for name in runner.task.signatures[-1] if name in model_input]
+        columns = [
+            model_input[name].astype(object).where(model_input[name].notna(), None).tolist() for name in names
+        ]
+        return pd.DataFrame({_RESULT: to_series(runner.run(*columns))}).set_axis(model_input.index)
+
+
+def _load_pyfunc(data_path: str) -> _Model:
+    return _Model(saving.load(Path(data_path)))
+
+
+def _signature(job: Job) -> ModelSignature:
+    task = job.task()
+    kind = "binary" if task.binary else "string"
+    inputs = [types.ColSpec(kind, name, required=name in task.signatures[0]) for name in task.signatures[-1]]
+    output = types.ColSpec(_mlflow_type(result_type(task, job.options.on_error)), _RESULT)
+    return ModelSignature(types.Schema(list(inputs)), types.Schema([output]))
+
+
+def _mlflow_type(kind: pa.DataType) -> Any:
+    if pa.types.is_struct(kind):
+        return types.Object([types.Property(f.name, _mlflow_type(f.type), required=False) for f in kind])
+    if pa.types.is_list(kind):
+        return types.Array(_mlflow_type(kind.value_type))
+    if str(kind) not in _SCALARS:
+        raise OptionError(f"An MLflow signature has no {kind}. Give the UDF a schema without it.")
+    return types.DataType[_SCALARS[str(kind)]]
+
+
+def _pinned(package: str) -> str:
+    try:
+        return f"{package}=={version(package).partition('+')[0]}"
+    except PackageNotFoundError:  # A driver without a GPU may lack TensorRT.
+        return package

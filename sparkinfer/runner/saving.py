@@ -1,0 +1,49 @@
+"""A job as a folder that opens on another machine, with an empty cache, and in any later release."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from sparkinfer.backends.graph import USER_FILE
+from sparkinfer.backends.onnx.backend import MODEL_FILE
+from sparkinfer.backends.onnx.prepare import ENGINE_FILE
+from sparkinfer.errors import ModelError
+from sparkinfer.models.manifest import copy_sealed
+from sparkinfer.models.registry import SAVED_MODEL
+from sparkinfer.options import CommonOptions
+from sparkinfer.runner.job import Job, plan
+from sparkinfer.tasks.catalogue import BY_NAME
+
+FORMAT = 1
+_JOB_FILE = "job.json"
+
+
+def save(job: Job, folder: Path, always_weights: bool) -> None:
+    """A Hub model is saved as its name and commit, unless `always_weights`. Any other brings its weights."""
+    saved = {"format": FORMAT, **job.info()}
+    del saved["backend"]  # The next machine chooses again.
+    folder.mkdir(parents=True, exist_ok=True)
+    if always_weights or not job.on_hub:
+        copy_sealed(job.files["model"].local(), folder / SAVED_MODEL)
+    if not job.on_hub:
+        saved["model"] = saved["revision"] = None
+    if USER_FILE in job.files:
+        copy_sealed(job.files[USER_FILE].local(), folder / USER_FILE)
+        saved["options"]["engine"] = None
+    (folder / _JOB_FILE).write_text(json.dumps(saved, indent=1), encoding="utf-8")
+
+
+def load(folder: Path) -> Job:
+    saved = json.loads((folder / _JOB_FILE).read_bytes())
+    if saved["format"] > FORMAT:
+        raise ModelError(
+            f"This model was saved in format {saved['format']}, by a later sparkinfer. Upgrade to open it."
+        )
+    given: dict[str, Any] = saved["options"]
+    keywords = {name: given.pop(name) for name in list(given) if name in CommonOptions.__annotations__}
+    for engine in (folder / USER_FILE / name for name in (MODEL_FILE, ENGINE_FILE)):
+        if engine.is_file():
+            keywords["engine"] = engine
+    if (folder / SAVED_MODEL).is_dir():
+        return plan(BY_NAME[saved["task"]], folder / SAVED_MODEL, keywords, **given)
+    return plan(BY_NAME[saved["task"]], saved["model"], keywords | {"revision": saved["revision"]}, **given)

@@ -1,0 +1,55 @@
+"""Turns the settings of a transformers pipeline into a task's arguments and options."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from sparkinfer.errors import OptionError
+from sparkinfer.tasks.catalogue import TaskType
+
+ALL_LABELS = 1 << 30
+
+_RENAMED = {
+    "aggregation_strategy": "aggregation",
+    "candidate_labels": "labels",
+    "src_lang": "source_lang",
+    "tgt_lang": "target_lang",
+    "max_seq_len": "max_length",
+}
+# These steer batching, windows and the pipeline's own output format, all of which are ours to decide.
+_DROPPED = {
+    *("batch_size", "num_workers", "padding", "stride", "doc_stride", "_legacy", "offset_mapping"),
+    *("is_split_into_words", "delimiter", "return_type", "return_full_text", "clean_up_tokenization_spaces"),
+    *("pad_token_id", "num_return_sequences", "tokenizer"),
+}
+
+
+def carry(task_type: TaskType, settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given`, with the pipeline's settings wherever it has no value or only the default."""
+    parameters = inspect.signature(task_type).parameters
+    if task_type.head == "pipeline":
+        own = {name: value for name, value in settings.items() if value is not None}
+        return {**given, "parameters": own | dict(given.get("parameters") or {})} if own else dict(given)
+    carried = {}
+    for name, value in settings.items():
+        name = _RENAMED.get(name, name)
+        if name == "truncation":
+            carried |= {"long_text": "truncate"} if value and value != "do_not_truncate" else {}
+        elif name == "top_k" and task_type.head == "sequence":
+            carried[name] = ALL_LABELS if value is None else value if value > 1 else None
+        elif name == "max_length" and task_type.head == "text":
+            carried.setdefault("max_new_tokens", value - 1)
+        elif value is None or name in _DROPPED or task_type.head == "tokenizer":
+            continue
+        elif name in parameters or name in task_type.keywords.__annotations__:
+            carried[name] = value
+        else:
+            raise OptionError(
+                f"The pipeline's setting {name} has no counterpart in {task_type.name}. Leave it out."
+            )
+    chosen = {
+        n: v
+        for n, v in given.items()
+        if n not in carried or n not in parameters or v != parameters[n].default
+    }
+    return carried | chosen

@@ -1,0 +1,42 @@
+"""How well a document answers a query, as sentence-transformers' CrossEncoder scores it."""
+
+import json
+
+import numpy as np
+import pyarrow as pa
+
+from sparkinfer.errors import ModelError
+from sparkinfer.models.prepared import Model
+from sparkinfer.options import Options
+from sparkinfer.sequences import Array
+from sparkinfer.tasks.base import Encoded
+from sparkinfer.tasks.classification import Classification, Function
+
+_FUNCTIONS: dict[str, Function] = {"Sigmoid": "sigmoid", "Identity": "none"}
+
+
+class Rerank(Classification):
+    name = "rerank"
+    default_long_text = "truncate"
+
+    def __init__(self, model: Model, options: Options) -> None:
+        config, file = model.card.config, model.folder / "config_sentence_transformers.json"
+        declared = (
+            (json.loads(file.read_bytes()) if file.is_file() else {}).get("activation_fn")
+            or (config.get("sentence_transformers") or {}).get("activation_fn")
+            or config.get("sbert_ce_default_activation_function")
+            or "Sigmoid"
+        ).rpartition(".")[2]
+        if len(model.card.labels) != 1 or declared not in _FUNCTIONS:
+            raise ModelError(
+                f"A reranker gives one score, raw or through a sigmoid. This model gives {len(model.card.labels)}, "
+                f"through {declared}. Use classification_udf on the pair instead."
+            )
+        super().__init__(model, options, function_to_apply=_FUNCTIONS[declared])
+        self.signatures = (("query", "document"),)
+        self.result_type = pa.float32()
+
+    def decode(self, encoded: Encoded[Array], outputs: Array) -> pa.Array:
+        """A document in windows is as relevant as its best one."""
+        firsts = np.flatnonzero(np.diff(encoded.owners, prepend=-1))
+        return pa.array(np.maximum.reduceat(self.scores(outputs)[:, 0], firsts))

@@ -1,0 +1,79 @@
+"""Classification into the user's own labels, by a model of entailment."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from sparkinfer.errors import ModelError, OptionError
+from sparkinfer.models.prepared import Model
+from sparkinfer.options import Options, check_value
+from sparkinfer.sequences import Array
+from sparkinfer.tasks.base import Columns, Encoded, softmax
+from sparkinfer.tasks.classification import Classification
+from sparkinfer.tasks.windows import Windows, all_windows, assemble, first_windows, weighted_mean
+
+HYPOTHESIS = "This example is {}."
+
+
+class ZeroShot(Classification):
+    name = "zero_shot"
+
+    def __init__(
+        self,
+        model: Model,
+        options: Options,
+        labels: Sequence[str] | None = None,
+        multi_label: bool = False,
+        hypothesis_template: str = HYPOTHESIS,
+        top_k: int | None = None,
+    ) -> None:
+        super().__init__(model, options, top_k or (len(labels or ()) if multi_label else None) or None)
+        check_value("multi_label", multi_label, bool)
+        named = isinstance(labels, list | tuple) and all(isinstance(x, str) and x.strip() for x in labels)
+        if not labels or not named or len(set(labels)) < len(labels):
+            raise OptionError(
+                f"labels must be a list of distinct names, such as ['sport', 'law'], not {labels!r}."
+            )
+        if "{}" not in str(hypothesis_template):
+            raise OptionError(f"hypothesis_template needs {{}} where the label goes, as in {HYPOTHESIS!r}.")
+        entailments = [i for i, label in enumerate(self.card.labels) if label.lower().startswith("entail")]
+        if not entailments:
+            raise ModelError(
+                f"This model's labels are {self.card.labels[:5]}, and none is 'entailment'. "
+                "Choose a model that was trained on natural language inference."
+            )
+        self.signatures = (("text",),)
+        self.labels = np.array(labels, object)
+        self.entailment, self.contradiction = entailments[0], -1 if entailments[0] == 0 else 0
+        self.independent = multi_label or len(labels) == 1
+        self.hypotheses = model.tokenizer.encode(
+            [hypothesis_template.replace("{}", label) for label in labels]
+        )
+        self.room(self.pair_template, int(self.hypotheses.lengths.max()))
+
+    def encode(self, columns: Columns) -> Encoded[Array]:
+        tokens, hypotheses = self.model.tokenizer.encode(columns[0]), self.hypotheses
+        room = self.room(self.pair_template, int(hypotheses.lengths.max()))
+        cut = self.cut_rows(tokens.lengths, room)
+        windows = (all_windows if self.long_text == "window" else first_windows)(tokens, room)
+        # Each window, beside each hypothesis in turn.
+        which = np.tile(np.arange(len(hypotheses)), len(windows.rows))
+        rows, offsets, lengths = (
+            x.repeat(len(hypotheses)) for x in (windows.rows, windows.offsets, windows.lengths)
+        )
+        if self.long_text == "truncate":
+            lengths = np.minimum(
+                tokens.lengths[rows], self.room(self.pair_template) - hypotheses.lengths[which]
+            )
+        premises = Windows(tokens, rows, offsets, lengths)
+        beside = Windows(hypotheses, which, np.zeros_like(which), hypotheses.lengths[which])
+        return Encoded(assemble(self.pair_template, premises, beside), rows, cut, windows.lengths)
+
+    def decode(self, encoded: Encoded[Array], outputs: Array) -> pa.Array:
+        logits = outputs.reshape(-1, len(self.labels), outputs.shape[1])
+        if self.independent:
+            scores = softmax(logits[..., [self.contradiction, self.entailment]])[..., 1]
+        else:
+            scores = softmax(logits[..., self.entailment])
+        return self.rank(weighted_mean(scores, encoded.owners[:: len(self.labels)], encoded.state))

@@ -1,0 +1,45 @@
+"""The factory for any transformers pipeline."""
+
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+from pyspark.sql.types import DataType
+
+from sparkinfer.errors import OptionError
+from sparkinfer.models.in_memory import languages_of
+from sparkinfer.models.source import ModelName
+from sparkinfer.options import CommonOptions, check_keywords
+from sparkinfer.runner.job import plan
+from sparkinfer.spark.model_udf import as_udf
+from sparkinfer.spark.udf import ModelUdf, arrow_type
+from sparkinfer.tasks.carried import carry
+from sparkinfer.tasks.catalogue import BY_PIPELINE
+from sparkinfer.tasks.pipeline import Pipeline, spell_schema
+
+
+def pipeline_udf(
+    task: str,
+    model: ModelName,
+    schema: DataType | str | None = None,
+    *,
+    parameters: Mapping[str, Any] | None = None,
+    **options: Unpack[CommonOptions],
+) -> ModelUdf:
+    """A UDF from a text, or the bytes of an image or a recording, to the pipeline's output.
+
+    A task that has a factory of its own here goes to that factory, and gives its result.
+
+    Args:
+        task: transformers' name for it, such as "image-classification" or "translation_en_to_fr".
+        schema: The type of one row's output, for a task with no built-in one.
+        parameters: The keywords to call the pipeline with, such as `{"top_k": 3}`.
+    """
+    languages = languages_of(task)
+    own = BY_PIPELINE.get("translation" if languages else task)
+    if own is None:
+        spelt = schema and spell_schema(arrow_type(schema))
+        return as_udf(plan(Pipeline, model, options, task=task, schema=spelt, parameters=parameters))
+    if schema is not None:
+        raise OptionError(f"{task} runs as {own.name}_udf, which has its own schema. Leave schema out.")
+    check_keywords(options, own.keywords)
+    return as_udf(plan(own, model, options, **carry(own, languages | dict(parameters or {}), {})))

@@ -11,6 +11,7 @@ import pandas as pd
 import pyarrow as pa
 from mlflow.models import ModelSignature
 from mlflow.types import schema as types
+from pyspark import TaskContext
 
 from sparkinfer.errors import OptionError
 from sparkinfer.models.filesystem import node_folder
@@ -22,7 +23,7 @@ from sparkinfer.runner.runner import Runner
 from sparkinfer.spark.delivery import PACKAGE
 from sparkinfer.spark.devices import task_placement
 from sparkinfer.spark.model_udf import job_of
-from sparkinfer.spark.udf import ModelUdf, to_series
+from sparkinfer.spark.udf import ModelUdf
 
 _RESULT = "result"
 # Our own code goes inside the model: the name sparkinfer on PyPI is another project's.
@@ -81,7 +82,18 @@ class _Model:
         columns = [
             model_input[name].astype(object).where(model_input[name].notna(), None).tolist() for name in names
         ]
-        return pd.DataFrame({_RESULT: to_series(runner.run(*columns))}).set_axis(model_input.index)
+        results = runner.run(*columns)
+        values = results.to_pylist()
+        if TaskContext.get():
+            values = [_without_null_arrays(value, results.type) for value in values]
+        return pd.DataFrame({_RESULT: pd.Series(values, model_input.index, dtype=object)})
+
+
+def _without_null_arrays(value: Any, kind: pa.DataType) -> Any:
+    """`spark_udf` fails the whole job on a null struct, and on a null array of structs or of arrays."""
+    if pa.types.is_struct(kind):
+        return {field.name: _without_null_arrays((value or {}).get(field.name), field.type) for field in kind}
+    return [] if value is None and pa.types.is_list(kind) and pa.types.is_nested(kind.value_type) else value
 
 
 def _load_pyfunc(data_path: str) -> _Model:
@@ -92,7 +104,10 @@ def _signature(job: Job) -> ModelSignature:
     task = job.task()
     kind = "binary" if task.binary else "string"
     inputs = [types.ColSpec(kind, name, required=name in task.signatures[0]) for name in task.signatures[-1]]
-    output = types.ColSpec(_mlflow_type(result_type(task, job.options.on_error)), _RESULT)
+    # Only within a struct does `spark_udf` keep a result as it is.
+    output = types.ColSpec(
+        _mlflow_type(pa.struct([(_RESULT, result_type(task, job.options.on_error))])), "output"
+    )
     return ModelSignature(types.Schema(list(inputs)), types.Schema([output]))
 
 

@@ -34,8 +34,12 @@ class PipelineBackend(TorchBackend):
 
     def start(self, batch: Sequences) -> Callable[[], Array]:
         assert isinstance(batch, Items)
-        read = {"text": str, "image": _read_image, "audio": self._read_audio}[self._medium]
-        inputs, parameters = list(map(read, batch.values)), self._parameters
+        readers: dict[str, Callable[[Any], Any]] = {
+            "text": str,
+            "image": _read_image,
+            "audio": self._read_audio,
+        }
+        inputs, parameters = list(map(readers[self._medium], batch.values)), self._parameters
         if self._medium == "audio" and len(inputs[0]) > getattr(
             self._pipeline.feature_extractor, "n_samples", np.inf
         ):

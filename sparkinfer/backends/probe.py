@@ -26,7 +26,8 @@ def probe_batch(model: Model, window: int, pair: bool) -> Sequences:
         before + ids[: window - len(before + after)] + after
         for ids in model.tokenizer.encode(_TEXTS).tolist()
     ]
-    batch = Sequences.of(sorted(rows, key=len, reverse=True))
+    rows.sort(key=len, reverse=True)
+    batch = Sequences.of(rows)
     template = model.card.tokenizer.pair
     if not (template and template.text_types):
         return batch

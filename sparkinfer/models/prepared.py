@@ -32,7 +32,7 @@ open_model = lru_cache(maxsize=4)(Model)
 
 def prepare(source: Source, head: Head, pipeline: str | None, trust_remote_code: bool, cache: Cache) -> Entry:
     """`pipeline` names the task, for the head of that name."""
-    purpose = [LAYOUT, head, pipeline, trust_remote_code, version("transformers")]
+    purpose: list[object] = [LAYOUT, head, pipeline, trust_remote_code, version("transformers")]
 
     def write(folder: Path) -> None:
         root = source.fetch()

@@ -54,8 +54,9 @@ def plan(task_type: TaskType, model: ModelName, keywords: Mapping[str, Any], **a
     cache = Cache(keywords.get("cache_dir"))
     source = resolve(model, keywords, cache)
     given = carry(task_type, source.settings, {**arguments, **keywords})
-    common = {f.name: given[f.name] for f in fields(Options) if f.name in given}
-    options = Options(**common | {"engine": common.get("engine") and os.fspath(common["engine"])})
+    if given.get("engine"):
+        given["engine"] = os.fspath(given["engine"])
+    options = Options(**{f.name: given[f.name] for f in fields(Options) if f.name in given})
     arguments = {name: value for name, value in given.items() if name not in CommonOptions.__annotations__}
     entry = prepare(source, task_type.head, arguments.get("task"), options.trust_remote_code, cache)
     job = Job(

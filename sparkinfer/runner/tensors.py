@@ -3,7 +3,10 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -32,64 +35,76 @@ def output_type(outputs: Sequence[Tensor]) -> pa.DataType:
     return types[0][1] if len(types) == 1 else pa.struct(types)
 
 
-def run_engine(
-    engine: Engine,
-    columns: Sequence[pa.Array],
-    kind: pa.DataType,
-    max_rows: int | None,
-    raises: bool,
-    counters: Counters,
-) -> pa.Array:
-    """Rows of one shape run together. A row that fails raises or, without `raises`, is null."""
-    if len(columns) != len(engine.inputs):
-        names = ", ".join(tensor.name for tensor in engine.inputs)
-        raise OptionError(f"The engine takes the columns ({names}), but was given {len(columns)}.")
-    count = len(columns[0])
-    samples = [_samples(column, tensor) for column, tensor in zip(columns, engine.inputs, strict=True)]
-    groups: dict[tuple[Shape, ...], list[int]] = defaultdict(list)
-    failures: list[str] = []
-    for row, values in enumerate(zip(*samples, strict=True)):
-        if any(value is None for value in values):
-            counters.nulls += 1
-        elif cause := next((value for value in values if isinstance(value, str)), None):
-            failures.append(cause)
-        else:
-            groups[tuple(value.shape for value in values)].append(row)  # type: ignore[union-attr]
-    started = []
-    for shapes, rows in groups.items():
-        names = [tensor.name for tensor in engine.inputs]
-        if not any(
-            all(p[n].holds((1, *s), 1) for n, s in zip(names, shapes, strict=True)) for p in engine.profiles
-        ):
-            failures += [f"A row of the shapes {list(shapes)} is outside the engine's profiles."] * len(rows)
-            continue
-        step = max_rows or max(_BATCH_BYTES // (4 * sum(map(math.prod, shapes)) or 1), 1)
-        for batch in (rows[start : start + step] for start in range(0, len(rows), step)):
-            feeds = {n: np.stack([s[row] for row in batch]) for n, s in zip(names, samples, strict=True)}  # type: ignore[misc]
-            started.append((np.array(batch), time.perf_counter(), engine.start(feeds)))
+@dataclass
+class EngineRunner:
+    engine: Engine
+    result_type: pa.DataType
+    max_rows: int | None
+    raises: bool
+    """Whether a row that fails raises, or is null."""
+    counters: Counters
 
-    results, slots = [pa.array([{} if pa.types.is_struct(kind) else None], kind)], np.zeros(count, np.int64)
-    stored, done = 1, 0.0
-    for batch, began, wait in started:
-        outputs = wait()
-        counters.count_batch(time.perf_counter() - max(began, done), 0, 0)
-        done = time.perf_counter()
-        if any(values.shape[:1] != batch.shape for values in outputs.values()):
-            raise OptionError("The engine's outputs need a first axis that counts rows. Export it with one.")
-        finite = np.all(
-            [np.isfinite(v).reshape(len(batch), -1).all(axis=1) for v in outputs.values()], axis=0
-        )
-        failures += ["The engine gave NaN or infinity. Build it in float32."] * int((~finite).sum())
-        slots[batch] = np.where(finite, np.arange(stored, stored + len(batch)), 0)
-        results.append(_result(outputs, kind))
-        stored += len(batch)
-    if failures and raises:
-        raise RowError(f"{failures[0]} To go on without such rows, pass on_error='null'.")
-    counters.rows += count
-    counters.failures += len(failures)
-    if failures:
-        warn_once("engine rows", f"Some rows failed and have no result. The first: {failures[0]}")
-    return pa.concat_arrays(results).take(slots)
+    def run(self, columns: Sequence[pa.Array]) -> pa.Array:
+        inputs, kind = self.engine.inputs, self.result_type
+        if len(columns) != len(inputs):
+            names = ", ".join(tensor.name for tensor in inputs)
+            raise OptionError(f"The engine takes the columns ({names}), but was given {len(columns)}.")
+        rows: list[Any] = list(zip(*map(_samples, columns, inputs), strict=True))
+        started = []
+        for chosen in self._batches(rows):
+            feeds = {
+                tensor.name: np.stack([rows[row][i] for row in chosen]) for i, tensor in enumerate(inputs)
+            }
+            started.append((chosen, time.perf_counter(), self.engine.start(feeds)))
+
+        # Each row points into the results, of which the first is null.
+        results = [pa.array([{} if pa.types.is_struct(kind) else None], kind)]
+        slots, stored, done = np.zeros(len(rows), np.int64), 1, 0.0
+        for chosen, began, wait in started:
+            outputs, count = wait(), len(chosen)
+            self.counters.count_batch(time.perf_counter() - max(began, done), 0, 0)
+            if any(values.shape[:1] != (count,) for values in outputs.values()):
+                raise OptionError(
+                    "The engine's outputs need a first axis that counts rows. Export it with one."
+                )
+            finite = np.all([np.isfinite(v).reshape(count, -1).all(axis=1) for v in outputs.values()], axis=0)
+            self._fail(int((~finite).sum()), "The engine gave NaN or infinity. Build it in float32.")
+            slots[chosen] = np.where(finite, np.arange(stored, stored + count), 0)
+            results.append(_result(outputs, kind))
+            stored, done = stored + count, time.perf_counter()
+        self.counters.rows += len(rows)
+        return pa.concat_arrays(results).take(slots)
+
+    def _batches(self, rows: list[Any]) -> Iterator[list[int]]:
+        """Rows of one shape run together."""
+        groups: dict[tuple[Shape, ...], list[int]] = defaultdict(list)
+        for row, values in enumerate(rows):
+            if any(value is None for value in values):
+                self.counters.nulls += 1
+            elif cause := next((value for value in values if isinstance(value, str)), None):
+                self._fail(1, cause)
+            else:
+                groups[tuple(value.shape for value in values)].append(row)
+        for shapes, group in groups.items():
+            named = list(zip(self.engine.inputs, shapes, strict=True))
+            if any(
+                all(p[tensor.name].holds((1, *shape), 1) for tensor, shape in named)
+                for p in self.engine.profiles
+            ):
+                step = self.max_rows or max(_BATCH_BYTES // (4 * sum(map(math.prod, shapes)) or 1), 1)
+                yield from (group[start : start + step] for start in range(0, len(group), step))
+            else:
+                self._fail(
+                    len(group), f"A row of the shapes {list(shapes)} is outside the engine's profiles."
+                )
+
+    def _fail(self, count: int, cause: str) -> None:
+        if not count:
+            return
+        if self.raises:
+            raise RowError(f"{cause} To go on without such rows, pass on_error='null'.")
+        self.counters.failures += count
+        warn_once("engine rows", f"Some rows failed and have no result. The first: {cause}")
 
 
 def _samples(column: pa.Array, tensor: Tensor) -> list[Array | str | None]:
@@ -116,15 +131,12 @@ def _sample(values: pa.Array, depth: int, tensor: Tensor) -> Array | str | None:
             return f"A row of {tensor.name!r} is ragged, or holds a null."
         shape.append(sizes.pop())
     sample: Array = values.to_numpy(zero_copy_only=False)
-    try:
-        # A flat array stands for a tensor of any rank.
-        return sample.reshape(
-            shape if depth == len(tensor.shape) - 1 else tensor.shape[1:] if depth <= 1 else -2
-        )
-    except ValueError:
-        return (
-            f"A row of {tensor.name!r} has the shape {shape}, and the engine takes {list(tensor.shape[1:])}."
-        )
+    if depth == len(tensor.shape) - 1:
+        return sample.reshape(shape)
+    if depth <= 1:  # A flat array stands for a tensor of any rank.
+        with suppress(ValueError):
+            return sample.reshape(tensor.shape[1:])
+    return f"A row of {tensor.name!r} has the shape {shape}, and the engine takes {list(tensor.shape[1:])}."
 
 
 def _result(outputs: dict[str, Array], kind: pa.DataType) -> pa.Array:

@@ -6,8 +6,9 @@ from typing import Any, Protocol, cast
 
 import pandas as pd
 import pyarrow as pa
-from pyspark.sql import Column, functions
-from pyspark.sql.pandas.types import from_arrow_type
+from pyspark.sql import Column, SparkSession, functions
+from pyspark.sql.pandas.functions import pandas_udf
+from pyspark.sql.pandas.types import from_arrow_type, to_arrow_type
 from pyspark.sql.types import DataType
 
 from sparkinfer.errors import OptionError
@@ -50,7 +51,7 @@ def wrap(
 
         function = through_arrow if ARROW_UDF else through_pandas
         function.__name__ = name
-        decorator: Any = ARROW_UDF or functions.pandas_udf
+        decorator: Any = ARROW_UDF or pandas_udf
         return decorator(function, from_arrow_type(result_type))
 
     # With the attributes of Spark's own UDF, which are what spark.udf.register reads.
@@ -68,23 +69,16 @@ def wrap(
 
 def arrow_type(schema: DataType | str) -> pa.DataType:
     """A Spark type, or its DDL with or without `struct<>` around the fields."""
-    from pyspark.sql.pandas.types import to_arrow_type
-
-    if isinstance(schema, str):
-        try:
-            parsed = functions.udf(lambda: None, schema).returnType  # type: ignore[attr-defined, unused-ignore]
-            schema = parsed if type(parsed).__name__ != "UnparsedDataType" else _parse_remotely(schema)
-        except Exception as error:
-            raise OptionError(
-                f"Cannot read schema={schema!r}. It needs a running session, and Spark's DDL."
-            ) from error
-    return to_arrow_type(cast(DataType, schema))
-
-
-def _parse_remotely(ddl: str) -> DataType:
-    from pyspark.sql import SparkSession
-
-    return SparkSession.active().range(0).select(functions.udf(lambda: None, ddl)()).schema[0].dataType
+    if not isinstance(schema, str):
+        return to_arrow_type(schema)
+    try:
+        # The one way to parse DDL that every version has, classic and Connect.
+        typed = SparkSession.active().range(0).select(functions.udf(lambda: None, schema)())
+        return to_arrow_type(typed.schema[0].dataType)
+    except Exception as error:
+        raise OptionError(
+            f"Cannot read schema={schema!r}. It needs a running session, and Spark's DDL."
+        ) from error
 
 
 def _arrays(batch: Any) -> list[pa.Array]:
@@ -101,11 +95,11 @@ def _arrays(batch: Any) -> list[pa.Array]:
 def _to_pandas(results: pa.Array) -> Any:
     if pa.types.is_struct(results.type):
         fields = zip(results.type, results.flatten(), strict=True)
-        return pd.DataFrame({field.name: to_series(values) for field, values in fields})
-    return to_series(results)
+        return pd.DataFrame({field.name: _to_series(values) for field, values in fields})
+    return _to_series(results)
 
 
-def to_series(values: pa.Array) -> Any:
+def _to_series(values: pa.Array) -> Any:
     # pandas would turn integers into floats wherever there is a null.
     plain = "struct" not in str(values.type) and not pa.types.is_integer(values.type)
     return values.to_pandas() if plain else pd.Series(values.to_pylist(), dtype=object)

@@ -30,7 +30,7 @@ def carry(task_type: TaskType, settings: Mapping[str, Any], given: Mapping[str, 
     if task_type.head == "pipeline":
         own = {name: value for name, value in settings.items() if value is not None}
         return {**given, "parameters": own | dict(given.get("parameters") or {})} if own else dict(given)
-    carried = {}
+    carried: dict[str, Any] = {}
     for name, value in settings.items():
         name = _RENAMED.get(name, name)
         if name == "truncation":

@@ -16,7 +16,7 @@ from sparkinfer.models.cache import Cache
 from sparkinfer.options import check_positive, check_value
 from sparkinfer.runner.counters import Counters
 from sparkinfer.runner.loaded import hold
-from sparkinfer.runner.tensors import output_type, run_engine
+from sparkinfer.runner.tensors import EngineRunner, output_type
 from sparkinfer.spark.devices import task_placement
 from sparkinfer.spark.link import Link
 from sparkinfer.spark.udf import Batches, ModelUdf, arrow_type, wrap
@@ -60,7 +60,7 @@ def tensorrt_udf(
         for columns in batches:
             counters = Counters(backends={"tensorrt"}, devices={f"cuda:{gpu}"})
             loaded = hold(entry.key, gpu, lambda: Engine(file, gpu))
-            results = run_engine(loaded, columns, kind, batch_size, on_error == "raise", counters)
+            results = EngineRunner(loaded, kind, batch_size, on_error == "raise", counters).run(columns)
             link.add(counters)
             yield results
 

@@ -1,6 +1,8 @@
 import os
+import sys
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -99,7 +101,8 @@ def start_spark(tmp_path_factory):
             while running:
                 running.popitem()[1].stop()
             # Settings given at the JVM's launch would stay for every later session.
-            SparkContext._ensure_initialized(conf=SparkConf().setAll(common.items()))
+            with mock.patch.dict(os.environ, PYSPARK_PYTHON=sys.executable):  # For the Connect server.
+                SparkContext._ensure_initialized(conf=SparkConf().setAll(common.items()))
             running[master] = get_session(master, **conf)
         return running[master]
 

@@ -180,3 +180,16 @@ def test_splitting_loses_no_character(text):
     for spans in (sentences, pieces):
         assert "".join("".join(text[start:end].split()) for start, end in spans) == "".join(text.split())
         assert not any(set(text[start:end]) & set(LINE_BREAKS) for start, end in spans)
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ['He said: "The shop opens at nine.', 'Dogs stay outside."', "Then Dr. Li left."],
+        ['"Why?" he asked.', "“It's late.", "Go home!”"],
+        ["It costs $3.50 (e.g. in the U.S. state of Ohio)."],
+    ],
+)
+def test_sentences_are_split_inside_quotations_too(sentences):
+    text = " ".join(sentences)
+    assert [text[start:end] for start, end in split_sentences(text, "en")] == sentences

@@ -95,7 +95,7 @@ def _wrap(backend, specials, types):
     )
 
 
-def randomize(network, scale=0.25):
+def randomize(network, scale=0.15):
     """The default initialisation has zero biases and nearly constant outputs, which would hide faults."""
     generator = torch.Generator().manual_seed(0)
     for name, weight in network.named_parameters():

@@ -10,6 +10,8 @@ Span = tuple[int, int]
 LINE_BREAKS = "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"
 _LINE = re.compile(f"[^{LINE_BREAKS}]+")
 _BREAKS = [re.compile(pattern) for pattern in (r"[.!?;:]\s|[。！？；：]", r"[,)]\s|[，、]", r"\s")]
+_QUOTES = re.compile(r"""["“”„«»‹›「」『』()（）]|(?<!\w)['‘’]|['‘’](?!\w)""")
+_INNER_START = re.compile(r"(?:(?<=[.!?]\s)|(?<=[.!?]\s\s)|(?<=[。！？]))\w")
 _BLOCK = 8192
 
 
@@ -21,11 +23,7 @@ def split_sentences(text: str, language: str) -> list[Span]:
         # The splitter's time grows faster than its input, so it is shown a long line in blocks.
         while start < end:
             stop = min(start + _BLOCK, end)
-            found = [
-                start + b["start_index"]
-                for b in sentencex.get_sentence_boundaries(language, text[start:stop])
-            ]
-            found = [cut for cut in found if start < cut < stop]
+            found = [start + cut for cut in _sentence_starts(text[start:stop], language)]
             if stop == end:
                 found.append(end)
             elif not found:
@@ -33,6 +31,18 @@ def split_sentences(text: str, language: str) -> list[Span]:
             cuts += found
             start = found[-1]
     return _trimmed(text, [*cuts, len(text)])
+
+
+def _sentence_starts(text: str, language: str) -> list[int]:
+    """The splitter keeps a quotation whole, but a model drops sentences from one as from any other text."""
+
+    def starts(shown: str) -> set[int]:
+        return {found["start_index"] for found in sentencex.get_sentence_boundaries(language, shown)}
+
+    cuts, unquoted = starts(text), _QUOTES.sub("_", text)
+    if unquoted != text:
+        cuts |= {cut for cut in starts(unquoted) if _INNER_START.match(text, cut) and not text[cut].islower()}
+    return sorted(cut for cut in cuts if 0 < cut < len(text))
 
 
 def split_evenly(text: str, span: Span, parts: int) -> list[Span]:

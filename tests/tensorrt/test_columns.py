@@ -11,7 +11,7 @@ import pytest
 from sparkinfer import OptionError, RowError, build_engine
 from sparkinfer.backends.tensorrt.engine import Engine
 from sparkinfer.runner.counters import Counters
-from sparkinfer.runner.tensors import output_type, run_engine
+from sparkinfer.runner.tensors import EngineRunner, output_type
 
 GRAPH = """<ir_version: 8, opset_import: ["" : 17]>
 g (float[n, m, 2] x, int32[n] k) => (float[n, m, 2] inverse, int32[n] twice) {
@@ -33,9 +33,8 @@ def run(anywhere, tmp_path):
 
         def run(xs, kind=None, raises=True):
             columns = [pa.array(xs), pa.array(range(len(xs)))]
-            return run_engine(
-                engine, columns, kind or output_type(engine.outputs), None, raises, Counters()
-            ).to_pylist()
+            runner = EngineRunner(engine, kind or output_type(engine.outputs), None, raises, Counters())
+            return runner.run(columns).to_pylist()
 
         yield run
 

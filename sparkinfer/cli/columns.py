@@ -1,0 +1,27 @@
+"""Finding a column by the name that the user typed."""
+
+from collections.abc import Sequence
+
+from pyspark.sql import Column, functions
+
+
+def find(wanted: str, names: Sequence[str]) -> str | None:
+    """The exact name, or else one in another letter case."""
+    if wanted in names:
+        return wanted
+    return next((name for name in names if name.strip().casefold() == wanted.strip().casefold()), None)
+
+
+def repeated(names: Sequence[str]) -> str | None:
+    """A name that Spark, which ignores letter case, cannot tell from an earlier one."""
+    return next((name for i, name in enumerate(names) if name.lower() in map(str.lower, names[:i])), None)
+
+
+def column(name: str) -> Column:
+    """Dots and backticks are part of the name."""
+    return functions.col(f"`{name.replace('`', '``')}`")
+
+
+def listed(names: Sequence[str]) -> str:
+    first = ", ".join(repr(name if len(name) <= 40 else f"{name[:40]}…") for name in names[:20])
+    return f"{first} and {len(names) - 20} more" if len(names) > 20 else first or "none"

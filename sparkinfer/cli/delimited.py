@@ -1,0 +1,142 @@
+"""CSV as people save it: what a strict reading finds in the files, and how Spark is to read the same."""
+
+import csv
+import re
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice
+
+from click import ClickException
+from pyspark.sql import Column, DataFrame, functions
+from pyspark.sql.types import StringType, StructField, StructType
+
+from sparkinfer.cli.columns import column, find, listed, repeated
+
+_DELIMITERS = ",;\t|"
+_BETWEEN = "\x1f"
+_PADDING = f" \t\r\n{_BETWEEN}"
+_BREAK = r"\r\n?"
+_LOOK_AHEAD = 100
+
+
+@dataclass
+class Csv:
+    wanted: str
+    delimiter: str | None
+    skip_rows: int
+    names: list[str] = field(default_factory=list)
+    rows: int = 0
+    _checksum: int = 0
+    _above: set[str] = field(default_factory=set)
+    """Titles, and the headers under them. Spark cannot skip rows by position, so these go by value."""
+    _unused: set[int] = field(default_factory=set)
+    """Columns with neither a name nor a value, which a spreadsheet leaves at the edges."""
+
+    def scan(self, file: str, lines: Iterator[str]) -> None:
+        csv.field_size_limit(2**31 - 1)
+        top = list(islice(lines, self.skip_rows + _LOOK_AHEAD))
+        self.delimiter = self.delimiter or self._guess(top)
+        records = _records(file, chain(top, lines), self.delimiter)
+        above = [cells for _, cells in islice(records, self.skip_rows)]
+        line, header = next(((line, cells) for line, cells in records if not _blank(cells)), (0, []))
+        self._take_header(file, header, top)
+        if line > 1:
+            self._above |= {self._joined(cells) for cells in [*above, header]}
+        for line, cells in records:
+            if _blank(cells):
+                continue
+            if len(cells) != len(header):
+                raise ClickException(
+                    f"Line {line} of {file} has {len(cells)} fields between {self.delimiter!r}, and the "
+                    f"header has {len(header)}. Mend the line, quoting any text that holds the delimiter, or "
+                    "pass --delimiter or --skip-rows."
+                )
+            self.rows += 1
+            self._checksum += zlib.crc32(self._joined(cells).encode())
+            self._unused = {i for i in self._unused if not cells[i]}
+
+    def read(self, load: Callable[..., DataFrame], encoding: str) -> DataFrame:
+        """Every column is a string, so that 007 stays 007."""
+        schema = StructType([StructField(name, StringType()) for name in self.names])
+        frame = load(
+            "csv", schema, encoding=encoding, sep=self.delimiter, escape='"', multiLine=True, header=True
+        )
+        # Spark takes the first line's end for every line's, and leaves the rest of a longer one in the row.
+        last = functions.regexp_replace(column(self.names[-1]), r"\r\z", "")
+        frame = frame.withColumn(self.names[-1], functions.when(last != "", last))
+        row = self._row()
+        return frame.where(row.rlike(f"[^{_PADDING}]") & ~row.isin(sorted(self._above)))
+
+    def confirm(self, frame: DataFrame, source: str) -> None:
+        """Two parsers read the files, and must have seen the same rows."""
+        crc = functions.crc32(self._row().cast("binary")).cast("decimal(38,0)")
+        rows, checksum = frame.agg(functions.count("*"), functions.sum(crc)).collect()[0]
+        if (rows, checksum or 0) != (self.rows, self._checksum):
+            raise ClickException(
+                f"{source} can be read in two ways, which give {self.rows:,} and {rows:,} rows. Remove rows "
+                "that repeat the header or the title, or save it again with one kind of line end."
+            )
+
+    def unused(self) -> list[str]:
+        return [self.names[i] for i in self._unused]
+
+    def _guess(self, top: list[str]) -> str:
+        """The delimiter that makes a field of the wanted column, or else the most fields."""
+
+        def merit(delimiter: str) -> tuple[bool, int]:
+            rows = islice(csv.reader(top, delimiter=delimiter), self.skip_rows, None)
+            header = next((cells for cells in rows if "".join(cells).strip(_PADDING + _DELIMITERS)), [])
+            return find(self.wanted, header) is not None, len(header)
+
+        return max(_DELIMITERS, key=merit)
+
+    def _take_header(self, file: str, header: list[str], top: list[str]) -> None:
+        names = [name.strip() or f"_c{i}" for i, name in enumerate(header)]
+        if find(self.wanted, names) is None:
+            raise ClickException(
+                f"{file} has no column {self.wanted!r}: its header has {listed(names)}. {self._advice(top)}"
+            )
+        if twice := repeated(names):
+            raise ClickException(f"The header of {file} has {twice!r} twice. Rename one.")
+        if not self.names:
+            self.names, self._unused = names, {i for i, name in enumerate(header) if not name.strip()}
+        elif list(map(str.casefold, names)) != list(map(str.casefold, self.names)):
+            raise ClickException(
+                f"{file} has the columns {listed(names)}, and the files before it {listed(self.names)}. "
+                "Run it separately."
+            )
+
+    def _advice(self, top: list[str]) -> str:
+        for delimiter in _DELIMITERS:
+            for above, cells in enumerate(csv.reader(top, delimiter=delimiter)):
+                if find(self.wanted, cells) is not None and above != self.skip_rows:
+                    return f"Row {above + 1} has it: if that is the header, pass --skip-rows {above}."
+        return "Name the column with --column, or pass --skip-rows for rows above the header, or --delimiter."
+
+    def _joined(self, cells: Sequence[str]) -> str:
+        width = len(self.names)
+        return re.sub(_BREAK, "\n", _BETWEEN.join([*cells, *[""] * (width - len(cells))][:width]))
+
+    def _row(self) -> Column:
+        """`_joined`, in Spark."""
+        cells = (functions.coalesce(column(name), functions.lit("")) for name in self.names)
+        return functions.regexp_replace(functions.concat_ws(_BETWEEN, *cells), _BREAK, "\n")
+
+
+def _blank(cells: list[str]) -> bool:
+    return not "".join(cells).strip(_PADDING)
+
+
+def _records(file: str, lines: Iterator[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Each with the line that it starts on."""
+    reader, line = csv.reader(lines, delimiter=delimiter, strict=True), 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise ClickException(
+            f"The row at line {line} of {file} has a stray or unclosed quote ({error}). Quote the whole "
+            "field and double the quotes inside it, or pass --delimiter."
+        ) from None

@@ -1,0 +1,173 @@
+"""The command's flags, each declared once. One that is left out keeps the library's default."""
+
+import codecs
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from typing import Any, NamedTuple, TypeVar, get_args
+
+import click
+
+from sparkinfer.logs import log
+from sparkinfer.options import BackendName, LongText, OnError, Precision
+
+Flag = Callable[[Any], Any]
+Group = TypeVar("Group")
+POSITIVE = click.IntRange(min=1)
+
+
+def together(*flags: Flag) -> Flag:
+    def add(command: Any) -> Any:
+        for flag in reversed(flags):
+            command = flag(command)
+        return command
+
+    return add
+
+
+def take(group: type[Group], values: dict[str, Any]) -> Group:
+    """Moves the values that the dataclass `group` has fields for out of `values`."""
+    return group(**{field.name: values.pop(field.name) for field in fields(group)})  # type: ignore[arg-type]
+
+
+def given(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _one_of(literal: Any) -> Any:
+    return click.Choice(get_args(literal))
+
+
+def _device(_context: object, _flag: object, value: str | None) -> str | int | None:
+    if value in (None, "auto", "cpu"):
+        return value
+    try:
+        return int(str(value))
+    except ValueError:
+        raise click.BadParameter("Pass auto, cpu, or a GPU's number.") from None
+
+
+def _encoding(_context: object, _flag: object, value: str) -> str:
+    try:
+        "a".encode(value)
+    except LookupError:
+        raise click.BadParameter(f"{value!r} is no encoding. Common ones are cp1252 and utf-16.") from None
+    return codecs.lookup(value).name.removesuffix("-sig")
+
+
+def _delimiter(_context: object, _flag: object, value: str | None) -> str | None:
+    if value in ("tab", r"\t"):
+        return "\t"
+    if value is not None and (len(value) != 1 or value in '"\\\r\n'):
+        raise click.BadParameter("Pass one character, such as ';', or 'tab'.")
+    return value
+
+
+def _conf(_context: object, _flag: object, values: tuple[str, ...]) -> dict[str, str]:
+    if not all("=" in value for value in values):
+        raise click.BadParameter("Pass KEY=VALUE.")
+    return dict(value.split("=", 1) for value in values)
+
+
+def _verbose(_context: object, _flag: object, value: bool) -> None:
+    if value:
+        log.setLevel(logging.INFO)
+        log.addHandler(logging.StreamHandler())
+
+
+VERBOSE = click.option(
+    "--verbose", "-v", is_flag=True, expose_value=False, callback=_verbose, help="Show logs and tracebacks."
+)
+OVERWRITE = click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")
+CACHE_DIR = click.option("--cache-dir", metavar="DIR", help="Where models are downloaded and prepared.")
+PRECISION = click.option("--precision", type=_one_of(Precision), help="The model's number format.")
+DEVICE = click.option(
+    "--device", callback=_device, metavar="auto|cpu|N", help="N counts the task's own GPUs."
+)
+MAX_LENGTH = click.option("--max-length", type=POSITIVE, metavar="N", help="Tokens in a window.")
+
+FINDING = together(
+    click.option("--revision", help="A branch, tag or commit of a Hub model."),
+    click.option("--trust-remote-code", is_flag=True, help="Run the code that comes with the model."),
+    CACHE_DIR,
+    VERBOSE,
+)
+MODEL = together(
+    click.option("--model", "-m", required=True, help="A Hub name, a folder or an MLflow URI."),
+    FINDING,
+    DEVICE,
+    MAX_LENGTH,
+    click.option("--long-text", type=_one_of(LongText), help="What to do with text past the window."),
+)
+RUNNING = together(
+    PRECISION,
+    click.option("--backend", type=_one_of(BackendName), help="What runs the model."),
+    click.option("--engine", metavar="FILE", help="A TensorRT engine or an ONNX file of the model."),
+    click.option("--batch-size", type=POSITIVE, metavar="N", help="The most rows in a batch."),
+    click.option("--on-error", type=_one_of(OnError), help="What to do with a row that fails."),
+)
+READING = together(
+    click.argument("source", metavar="INPUT"),
+    click.option("--column", "-c", default="text", show_default=True, help="The column that has the text."),
+    click.option(
+        "--format",
+        type=click.Choice(["parquet", "jsonl", "csv", "text"]),
+        help="The input's format, where the files' names do not tell.",
+    ),
+    click.option("--encoding", default="utf-8", callback=_encoding, help="Of CSV, JSON Lines or plain text."),
+    click.option("--delimiter", callback=_delimiter, help="Of a CSV, where the header does not tell."),
+    click.option(
+        "--skip-rows", type=click.IntRange(min=0), default=0, metavar="N", help="Rows above a CSV's header."
+    ),
+)
+WRITING = together(
+    click.option("--output", "-o", metavar="DIR|table:NAME", help="Without it, the first rows are printed."),
+    click.option("--output-format", type=click.Choice(["parquet", "jsonl"]), help="The default is parquet."),
+    OVERWRITE,
+    click.option("--checkpoint", metavar="DIR", help="Record progress here, and resume from it."),
+    click.option(
+        "--files-per-step", type=POSITIVE, default=1, metavar="N", help="Files between checkpoints."
+    ),
+    click.option(
+        "--rows", type=POSITIVE, default=10, metavar="N", help="How many to print without --output."
+    ),
+)
+SPARK = together(
+    click.option("--master", metavar="URL", help="Spark's master. The default is every local core."),
+    click.option("--conf", multiple=True, callback=_conf, metavar="KEY=VALUE", help="A Spark setting."),
+)
+
+OF_TASKS = {
+    "source_lang": click.option("--source-lang", metavar="CODE", help="The text's language."),
+    "target_lang": click.option("--target-lang", metavar="CODE", help="The language to translate into."),
+    "prefix": click.option("--prefix", help="The instruction to put before each text."),
+    "num_beams": click.option("--num-beams", type=POSITIVE, metavar="N", help="1 is greedy search."),
+    "max_new_tokens": click.option(
+        "--max-new-tokens", type=POSITIVE, metavar="N", help="The longest output."
+    ),
+    "aggregation": click.option("--aggregation", help="first (the default), average, max, simple or none."),
+    "top_k": click.option("--top-k", type=POSITIVE, metavar="N", help="Also give the N best labels."),
+    "prompt": click.option("--prompt", help="Text to put before each row, or the name of a model's prompt."),
+}
+
+
+class Verb(NamedTuple):
+    task: str
+    result_column: str
+    summary: str
+    flags: tuple[str, ...]
+
+
+_GENERATING = ("prefix", "num_beams", "max_new_tokens")
+VERBS = {
+    "translate": Verb(
+        "translation", "translation", "Translate each row.", ("source_lang", "target_lang", *_GENERATING)
+    ),
+    "ner": Verb("ner", "entities", "Find the named entities in each row.", ("aggregation",)),
+    "classify": Verb("classification", "prediction", "Label each row.", ("top_k",)),
+    "embed": Verb("embedding", "embedding", "Make a vector of each row.", ("prompt",)),
+    "summarize": Verb("summarization", "summary", "Summarise each row.", _GENERATING),
+}
+TASK = click.option(
+    "--task", type=click.Choice(list(VERBS)), help="The default is what the model was trained for."
+)

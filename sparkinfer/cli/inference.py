@@ -1,0 +1,114 @@
+"""What the five verbs do: read, check, run the model, write, and tell how it went."""
+
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import click
+from pyspark.sql import DataFrame, SparkSession
+
+from sparkinfer.cli.columns import column, find
+from sparkinfer.cli.places import shown
+from sparkinfer.cli.planning import plan_job
+from sparkinfer.cli.reading import Input, open_input
+from sparkinfer.cli.resuming import Checkpoint
+from sparkinfer.cli.writing import Output, print_rows
+from sparkinfer.models.cache import Cache, key_of
+from sparkinfer.models.source import resolve
+from sparkinfer.runner.counters import Counters
+from sparkinfer.spark.model_udf import as_udf
+from sparkinfer.spark.scheduling import rebalance, with_inference
+from sparkinfer.spark.session import is_connect
+from sparkinfer.spark.udf import ModelUdf
+from sparkinfer.udfs.metrics import metrics
+
+_SECONDS_BETWEEN_LOG_LINES = 30
+
+
+def infer(
+    spark: SparkSession, given: Input, output: Output, task: str, model: str, keywords: dict[str, Any]
+) -> None:
+    source = open_input(spark, given)
+    if taken := find(output.result_column, source.frame.columns):
+        raise click.ClickException(
+            f"The input already has a column {taken!r}. Name the new one with --result-column."
+        )
+    checkpoint = None
+    if output.output:
+        output.check_apart(spark, source, model)
+        if output.checkpoint:
+            checkpoint = Checkpoint(spark, source, output)
+        else:
+            output.check_free(spark)
+
+    job = plan_job(task, model, keywords)
+    udf = as_udf(job)
+
+    def with_results(frame: DataFrame) -> DataFrame:
+        return with_inference(frame, output.result_column, udf(column(source.text)))
+
+    # The model is in a job's last stage, whose tasks Spark counts once however often they are retried.
+    counted = None if is_connect(spark) else udf
+    began = time.perf_counter()
+    if not output.output:
+        # The limit comes first, so that the model runs on these rows alone and its task runs to the end.
+        print_rows(with_results(source.frame.limit(output.rows)))
+        ending = "These are the first rows only: --output writes them all."
+    elif checkpoint:
+        checkpoint.claim(given, udf.model_info, job.revision or _version(model, keywords))
+        with _progress(counted, None if checkpoint.is_resumed else source.rows):
+            checkpoint.write(with_results(rebalance(checkpoint.rows())))
+        ending = f"{'Resumed, and finished' if checkpoint.is_resumed else 'Wrote'} {shown(output.place)}."
+    else:
+        with _progress(counted, source.rows):
+            output.write(with_results(rebalance(source.frame)))
+        ending = f"Wrote {shown(output.place)}."
+    summary = _summary(metrics(counted) if counted else None, time.perf_counter() - began)
+    click.echo(f"{summary} {ending}", err=True)
+
+
+def _version(model: str, keywords: dict[str, Any]) -> str:
+    """Changes with a folder's files. The prepared model's key would also change with transformers."""
+    return key_of("files", resolve(model, keywords, Cache(keywords.get("cache_dir"))).identity)
+
+
+def _summary(counts: Counters | None, seconds: float) -> str:
+    if counts is None:
+        return (
+            f"Took {seconds:,.1f} s. Spark Connect returns no counts: --on-error report marks failures and "
+            "cuts in the rows."
+        )
+    rows = "1 row" if counts.rows == 1 else f"{counts.rows:,} rows"
+    unknown = f" {counts.unknown_tokens:,} tokens were unknown to the model." if counts.unknown_tokens else ""
+    return (
+        f"{rows} in {seconds:,.1f} s ({counts.rows / seconds:,.1f} rows/s): "
+        f"{counts.failures:,} failed, {counts.cuts:,} cut, {counts.nulls:,} null.{unknown}"
+    )
+
+
+@contextmanager
+def _progress(udf: ModelUdf | None, total: int | None) -> Iterator[None]:
+    """One line that is redrawn on a terminal, or a line now and then in a log. It moves as tasks finish."""
+    live, began, done = sys.stderr.isatty(), time.monotonic(), threading.Event()
+
+    def show() -> None:
+        while not done.wait(1 if live else _SECONDS_BETWEEN_LOG_LINES):
+            line = str(timedelta(seconds=round(time.monotonic() - began)))
+            if udf:
+                rows = metrics(udf).rows
+                line += f"  {rows:,} of {total:,} rows ({rows / total:.0%})" if total else f"  {rows:,} rows"
+            click.echo(f"\r{line}" if live else line, nl=not live, err=True)
+
+    thread = threading.Thread(target=show, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        if live:
+            click.echo("\r\x1b[K", nl=False, err=True)

@@ -1,0 +1,177 @@
+"""From INPUT to a DataFrame that has every row and column as the files do."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import PurePosixPath
+from typing import Any
+
+from click import ClickException
+from pyspark.sql import DataFrame, SparkSession, functions
+from pyspark.sql.types import StructType
+
+from sparkinfer.cli import json_lines, scanning
+from sparkinfer.cli.columns import column, find, listed
+from sparkinfer.cli.delimited import Csv
+from sparkinfer.cli.places import File, files_of, list_files, literally, local, locate, shown, table_in
+
+_FORMATS = {
+    **dict.fromkeys([".parquet", ".pq"], "parquet"),
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl"),
+    **dict.fromkeys([".csv", ".tsv"], "csv"),
+    ".txt": "text",
+}
+Load = Callable[..., DataFrame]
+
+
+@dataclass(frozen=True)
+class Input:
+    source: str
+    column: str
+    format: str | None
+    encoding: str
+    delimiter: str | None
+    skip_rows: int
+
+    @property
+    def table(self) -> str | None:
+        return table_in(self.source)
+
+
+@dataclass(frozen=True)
+class Opened:
+    place: str
+    frame: DataFrame
+    stream: Callable[[dict[str, Any]], DataFrame]
+    """The same rows as a stream, given the source's options."""
+    text: str
+    """The column that the model reads."""
+    files: list[File]
+    """Empty for a table."""
+    rows: int | None
+    """Where the check of the files has counted them."""
+
+    def places(self) -> set[str]:
+        return {locate(file.place) for file in self.files} or files_of(self.frame)
+
+
+def open_input(spark: SparkSession, given: Input) -> Opened:
+    if name := given.table:
+        if not spark.catalog.tableExists(name):
+            raise ClickException(f"There is no table {name}. Check its name, and Spark's catalogue.")
+        frame = spark.table(name)
+        text = _text_column(frame, given)
+        return Opened(
+            given.source, frame, lambda o: spark.readStream.options(**o).table(name), text, [], None
+        )
+    place = locate(given.source)
+    path = local(place)
+    pattern = literally(place) if path and path.exists() else place
+    files = list_files(spark, pattern)
+    if files is None:
+        raise ClickException(f"There is nothing at {shown(place)}. Check the path, or write table:NAME.")
+    if not files:
+        raise ClickException(
+            f"{shown(place)} has no data. Spark ignores empty files, and names that start with _ or a dot."
+        )
+    if path and (path / "_delta_log").is_dir():
+        raise ClickException(
+            f"{path} is a Delta table, whose files hold old rows too. Name it as table:NAME."
+        )
+    nested = _has_plain_subfolders(place, files)
+
+    def load(
+        stream: dict[str, Any] | None, kind: str, schema: StructType | None, **options: Any
+    ) -> DataFrame:
+        options["recursiveFileLookup"] = nested
+        frame = spark.read.load(pattern, kind, schema, **options)
+        if stream is None:
+            return frame
+        # A stream reads a folder or a glob, and never a plain file.
+        watched = re.sub(r"\w(?=\W*$)", r"[\g<0>]", pattern) if files[0].place == place else pattern
+        return spark.readStream.load(watched, kind, frame.schema, **options, **stream)
+
+    read, rows = _reader(spark, given, files, partial(load, None))
+    frame = read(partial(load, None))
+    return Opened(place, frame, lambda o: read(partial(load, o)), _text_column(frame, given), files, rows)
+
+
+def _reader(
+    spark: SparkSession, given: Input, files: list[File], batch: Load
+) -> tuple[Callable[[Load], DataFrame], int | None]:
+    """Checks the files. Gives what makes the DataFrame with a loader, of batches or streams, and the rows."""
+    kind = given.format or _format_of(files)
+    if kind != "csv" and (given.skip_rows or given.delimiter):
+        raise ClickException(
+            f"--skip-rows and --delimiter are for CSV, and this is {kind}. Pass --format csv."
+        )
+    if kind == "parquet":
+        return lambda load: load("parquet", None, mergeSchema=True), None
+    texts = [(shown(file.place), scanning.lines(spark, file.place, given.encoding)) for file in files]
+    encoding = scanning.java_encoding(given.encoding)
+    if kind == "csv":
+        table = Csv(given.column, given.delimiter, given.skip_rows)
+        for text in texts:
+            table.scan(*text)
+        table.confirm(table.read(batch, encoding), given.source)
+        return lambda load: table.read(load, encoding).drop(*table.unused()), table.rows
+    if encoding != "utf-8" and any(scanning.is_compressed(file.place) for file in files):
+        raise ClickException(f"Spark reads compressed {kind} only as UTF-8. Decompress {given.source} first.")
+    if kind == "text":
+        rows = sum(1 for _, lines in texts for _ in lines)
+        return lambda load: _lines(load, encoding).withColumnRenamed("value", given.column), rows
+    objects = json_lines.JsonLines()
+    for text in texts:
+        objects.scan(*text)
+    if not (schema := objects.schema()):
+        raise ClickException(f"{given.source} has no keys, so there is no text to read.")
+    return lambda load: json_lines.parse(_lines(load, encoding), schema), objects.rows
+
+
+def _lines(load: Load, encoding: str) -> DataFrame:
+    if encoding == "utf-8":
+        return load("text", None)
+    # Spark's text reader has no other encoding, so each file is decoded whole.
+    whole = load("binaryFile", None)
+    text = functions.regexp_replace(functions.decode("content", encoding), r"\A\uFEFF|(\r\n?|\n)\z", "")
+    lines = functions.explode(functions.split(text, r"\r\n?|\n"))
+    return whole.select(lines.alias("value"), *map(column, whole.columns[4:]))
+
+
+def _format_of(files: list[File]) -> str:
+    paths = (PurePosixPath(file.place.lower()) for file in files)
+    suffixes = {(p.with_suffix("") if p.suffix in scanning.COMPRESSED else p).suffix for p in paths}
+    kinds = {_FORMATS.get(suffix) for suffix in suffixes}
+    if len(kinds) > 1 or (kind := kinds.pop()) is None:
+        raise ClickException(
+            f"The input's names end in {listed(sorted(suffixes))}, which is not one known format. Pass "
+            "--format parquet, jsonl, csv or text, or choose files with a quoted glob such as 'data/*.csv'."
+        )
+    return kind
+
+
+def _has_plain_subfolders(place: str, files: list[File]) -> bool:
+    """Spark makes columns of folders such as year=2024, and passes over other folders unless told."""
+    depth = len(PurePosixPath(place).parts)
+    below = {tuple("=" in part for part in PurePosixPath(file.place).parts[depth:-1]) for file in files}
+    if not any(map(any, below)):
+        return any(below)
+    if len(below) > 1 or not all(map(all, below)):
+        raise ClickException(
+            f"{shown(place)} mixes folders named key=value with other folders or files. Name one part of it."
+        )
+    return False
+
+
+def _text_column(frame: DataFrame, given: Input) -> str:
+    name = find(given.column, frame.columns)
+    if name is None:
+        raise ClickException(
+            f"{given.source} has no column {given.column!r}: it has {listed(frame.columns)}. "
+            "Name the one that has the text with --column."
+        )
+    kind = frame.schema[name].dataType.simpleString()
+    if not kind.startswith(("string", "varchar", "char", "void")):
+        raise ClickException(f"The column {name!r} is {kind[:60]}, not text. Name another with --column.")
+    return name

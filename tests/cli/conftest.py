@@ -1,0 +1,43 @@
+import json
+from typing import NamedTuple
+
+import pytest
+
+from sparkinfer.cli.main import main
+
+
+class Ran(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def rows(self):
+        assert self.status == 0, self.err
+        return [json.loads(line) for line in self.out.splitlines()]
+
+    @property
+    def refusal(self):
+        assert self.status != 0
+        assert self.err.startswith("Error: ") and self.err.count("\n") == 1, self.err
+        return self.err
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        return Ran(main(list(map(str, arguments))), *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def marian(translator):
+    """Its workers start fastest, since they need no torch."""
+    return translator("marian")
+
+
+@pytest.fixture
+def translate(spark, command, marian):
+    return lambda *arguments: command("translate", *arguments, "--model", marian)

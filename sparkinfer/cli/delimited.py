@@ -28,6 +28,7 @@ class Csv:
     names: list[str] = field(default_factory=list)
     rows: int = 0
     _checksum: int = 0
+    _line_end: str = ""
     _above: set[str] = field(default_factory=set)
     """Titles, and the headers under them. Spark cannot skip rows by position, so these go by value."""
     _unused: set[int] = field(default_factory=set)
@@ -36,6 +37,8 @@ class Csv:
     def scan(self, file: str, lines: Iterator[str]) -> None:
         csv.field_size_limit(2**31 - 1)
         top = list(islice(lines, self.skip_rows + _LOOK_AHEAD))
+        if top and not self._line_end:
+            self._line_end = top[0][len(top[0].rstrip("\r\n")) :]
         self.delimiter = self.delimiter or self._guess(top)
         records = _records(file, chain(top, lines), self.delimiter)
         above = [cells for _, cells in islice(records, self.skip_rows)]
@@ -52,19 +55,32 @@ class Csv:
                     f"header has {len(header)}. Mend the line, quoting any text that holds the delimiter, or "
                     "pass --delimiter or --skip-rows."
                 )
+            if "\0" in (joined := self._joined(cells)):
+                raise ClickException(
+                    f"Line {line} of {file} has a zero byte, which Spark misreads. Remove it."
+                )
             self.rows += 1
-            self._checksum += zlib.crc32(self._joined(cells).encode())
+            self._checksum += zlib.crc32(joined.encode())
             self._unused = {i for i in self._unused if not cells[i]}
 
     def read(self, load: Callable[..., DataFrame], encoding: str) -> DataFrame:
         """Every column is a string, so that 007 stays 007."""
         schema = StructType([StructField(name, StringType()) for name in self.names])
+        # Spark would take the first line's end for every line's. This way a file may have both LF and CRLF.
+        ends = {} if self._line_end == "\r" else {"lineSep": "\n"}
         frame = load(
-            "csv", schema, encoding=encoding, sep=self.delimiter, escape='"', multiLine=True, header=True
+            "csv",
+            schema,
+            encoding=encoding,
+            sep=self.delimiter,
+            escape='"',
+            multiLine=True,
+            header=True,
+            **ends,
         )
-        # Spark takes the first line's end for every line's, and leaves the rest of a longer one in the row.
-        last = functions.regexp_replace(column(self.names[-1]), r"\r\z", "")
-        frame = frame.withColumn(self.names[-1], functions.when(last != "", last))
+        returns = r"\r(?=\n|\z)" if self._line_end == "\r\n" else r"\r\z"
+        cells = {name: functions.regexp_replace(column(name), returns, "") for name in self.names}
+        frame = frame.withColumns({name: functions.when(cell != "", cell) for name, cell in cells.items()})
         row = self._row()
         return frame.where(row.rlike(f"[^{_PADDING}]") & ~row.isin(sorted(self._above)))
 

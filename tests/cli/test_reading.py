@@ -37,11 +37,12 @@ def read(spark, tmp_path):
             {},
         ),
         (CLEAN.replace("\n3,\n", "\r\n\r\n3,\r\n").replace("\n#", "\r\n#"), {}),
+        (CLEAN.replace("\n", "\r\n", 1), {}),
         (CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
         (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
-        (f"\ufeffSales\n\nby city,in May,2024\n{CLEAN}", {"skip_rows": 3}),
+        (f"\ufeffSales\n\nby city,in May,2024\n{CLEAN}".replace("\n", "\r\n"), {"skip_rows": 3}),
     ],
-    ids=["spreadsheet", "mixed line ends", "cp1252", "utf-16", "titles"],
+    ids=["spreadsheet", "LF then CRLF", "CRLF then LF", "cp1252", "utf-16", "titles"],
 )
 def test_a_csv_as_people_save_it_gives_the_clean_rows(read, content, flags):
     assert list(map(tuple, read({"a [1].csv": content}, **flags))) == ROWS
@@ -59,6 +60,7 @@ def test_a_compressed_file_is_checked_and_read(read):
         ("a.csv", f"Sales\n\n{CLEAN}", "header has 'Sales'.*--skip-rows 2"),
         ("a.csv", 'id,text\n1,"open\n2,swallowed\n', "line 2 .* unclosed quote"),
         ("a.csv", "id,text\n1,one, two\n", "Line 2 .* 3 fields"),
+        ("a.csv", "text\na\0b\n", "Line 2 .* zero byte"),
         ("a.csv", "text,Text\na,b\n", "'Text' twice"),
         ("a.csv", "\nid,text\nid,text\n1,a\n", "read in two ways"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b"}{"text": "c"}\n', "Line 2 .* not one JSON object"),
@@ -69,7 +71,7 @@ def test_a_compressed_file_is_checked_and_read(read):
         ("a.xlsx", "PK", "--format"),
         ("_a.csv", CLEAN, "has no data"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_what_would_be_garbled_or_dropped_is_refused(read, name, content, message):
     with pytest.raises(ClickException, match=message):

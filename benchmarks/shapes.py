@@ -1,5 +1,7 @@
 """Models of real shapes with random weights, and made-up text of real lengths, for machines with no downloads."""
 
+from functools import cache
+
 import numpy as np
 import tokenizers
 import torch
@@ -10,10 +12,15 @@ LENGTHS = {"sentences": (19, 0.55), "reviews": (185, 0.6)}
 _SYLLABLES = [c + v for c in ["", *"bcdfghlmnprstvw"] for v in ["a", "e", "i", "o", "u", "an", "er", "is"]]
 
 
+@cache
+def _lexicon():
+    drawn = np.random.default_rng(0).choice(_SYLLABLES, (60000, 3))
+    return np.array(["".join(parts[: 1 + (i > 40) + (i > 3000)]) for i, parts in enumerate(drawn.tolist())])
+
+
 def texts(kind, count, seed):
     """Distinct rows of words with Zipf's frequencies."""
-    words = np.random.default_rng(0)
-    lexicon = np.array(["".join(words.choice(_SYLLABLES, 1 + (i > 40) + (i > 3000))) for i in range(60000)])
+    lexicon = _lexicon()
     random = np.random.default_rng(seed)
     median, spread = LENGTHS[kind]
     sizes = np.clip(random.lognormal(np.log(median), spread, count).astype(int), 4, 1000)

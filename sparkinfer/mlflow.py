@@ -77,7 +77,7 @@ class _Model:
         self._job = job
 
     def predict(self, model_input: pd.DataFrame, params: object = None) -> pd.DataFrame:
-        runner = Runner(self._job, task_placement(self._job.options.device))
+        runner = Runner(self._job, task_placement(self._job.device))
         names = [name for name in runner.task.signatures[-1] if name in model_input]
         columns = [
             model_input[name].astype(object).where(model_input[name].notna(), None).tolist() for name in names
@@ -97,7 +97,8 @@ def _without_null_arrays(value: Any, kind: pa.DataType) -> Any:
 
 
 def _load_pyfunc(data_path: str) -> _Model:
-    return _Model(saving.load(Path(data_path)))
+    """Runs on executors and in serving containers, whose home folder may not be writable."""
+    return _Model(saving.load(Path(data_path), cache_dir=node_folder()))
 
 
 def _signature(job: Job) -> ModelSignature:

@@ -56,8 +56,11 @@ def generate(model, texts, source=None, **settings):
         k: tokenizer.convert_tokens_to_ids(v) if k.endswith("_id") else v for k, v in settings.items()
     }
     outputs = [network.generate(torch.tensor([tokenizer(text).input_ids]), **settings)[0] for text in texts]
-    start = 1 + ("forced_bos_token_id" in settings)
-    return tokenizer.batch_decode([ids[start:] for ids in outputs], skip_special_tokens=True)
+    # A made-up M2M100 tokenizer does not count its language codes as special.
+    codes = set(getattr(tokenizer, "lang_token_to_id", {}).values())
+    return tokenizer.batch_decode(
+        [[i for i in ids.tolist() if i not in codes] for ids in outputs], skip_special_tokens=True
+    )
 
 
 def collected(frame):

@@ -46,7 +46,8 @@ def task(monkeypatch):
     return enter
 
 
-def test_a_device_number_counts_among_the_tasks_own_gpus(task):
+def test_a_device_number_counts_among_the_tasks_own_gpus(task, monkeypatch):
+    monkeypatch.setattr(devices, "_torch_can_use_gpus", lambda: True)
     task(["2", "3"])
     assert [task_placement(device).gpu for device in ("auto", 0, 1, "cpu", -1)] == [2, 2, 3, None, None]
     assert (task_placement(0).threads, task_placement(0).share) == (3, 0.25)
@@ -59,13 +60,19 @@ def test_asking_for_a_gpu_where_there_is_none_is_an_error(task):
         task_placement(0)
 
 
+def test_auto_warns_and_takes_the_cpu_when_its_gpu_has_no_driver(task, caplog):
+    task(["1"])
+    assert task_placement("auto").gpu is None
+    assert "Running on the CPU" in caplog.text
+
+
 def test_workers_with_no_assignment_spread_over_the_cards():
     program = """
 from types import SimpleNamespace
 from sparkinfer.spark import devices
 devices.visible_gpus = lambda: 2
 devices.TaskContext.get = lambda: SimpleNamespace(cpus=lambda: 1, resources=dict)
-print(devices.task_placement("auto").gpu, flush=True)
+print(devices.task_placement(0).gpu, flush=True)
 input()
 """
     workers = [

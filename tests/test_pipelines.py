@@ -11,9 +11,18 @@ from PIL import Image
 from pyspark import cloudpickle
 from sentence_transformers import SentenceTransformer
 
-from sparkinfer import OptionError, classification_udf, embedding_udf, ner_udf, pipeline_udf, translation_udf
+from sparkinfer import (
+    OptionError,
+    classification_udf,
+    embedding_udf,
+    generation_udf,
+    ner_udf,
+    pipeline_udf,
+    translation_udf,
+)
 from tests.helpers import assert_same_entities, assert_same_labels, collected, pipeline
 from tests.test_embedding import saved
+from tests.test_generation import causal, continuations
 from tests.test_saving import TEXTS, results
 from tests.tiny import randomize
 
@@ -130,6 +139,14 @@ def test_a_pipelines_task_settings_carry_over_but_not_its_batch_size(encoder):
     )
     for row, expected in zip(results(classification_udf(classifier)), classifier(TEXTS), strict=True):
         assert_same_labels(row["scores"], expected)
+
+
+def test_a_pipelines_generation_settings_carry_over(encoder):
+    settings = {"max_new_tokens": 5, "repetition_penalty": 1.8}
+    model = causal(encoder, "gpt2")
+    assert results(generation_udf(pipeline("text-generation", model, **settings))) == continuations(
+        model, TEXTS, **settings
+    )
 
 
 def test_a_model_that_is_being_trained_is_saved_as_it_stands(encoder):

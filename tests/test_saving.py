@@ -121,13 +121,15 @@ def test_a_logged_udf_gives_the_same_structured_results(
         ),
         "translation": lambda: translation_udf(translator("marian"), num_beams=2),
     }[task]()
-    uri = log_model(udf, task).model_uri
+    uri = log_model(udf, task, registered_model_name=task).model_uri
     monkeypatch.setenv("TRANSFORMERS_CACHE", str(tmp_path / "empty"))
     texts = [*TEXTS, "", None]
     expected = results(udf, texts)
     assert list(mlflow.pyfunc.load_model(uri).predict(pd.DataFrame({"text": texts}))["result"]) == rounded(
         expected
     )
+    for name in (uri, f"models:/{task}/1"):
+        assert results(getattr(sparkinfer, f"{task}_udf")(name), texts) == rounded(expected)
     frame = spark.createDataFrame([(text,) for text in texts], "text string")
     rows = collected(frame.select(mlflow.pyfunc.spark_udf(spark, uri)("text")["result"]))
     assert rows[:-2] == rounded(expected[:-2])

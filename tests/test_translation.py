@@ -37,7 +37,7 @@ def test_each_family_matches_generate_on_both_backends(
     assert len(set(expected)) > 2
     for backend, chosen in (("auto", "ctranslate2"), ("torch", "transformers")):
         translation = runner(Translation, model, {"backend": backend, **settings}, on=chosen, **ours)
-        assert translation.run(TEXTS).to_pylist() == expected
+        assert translation.run(TEXTS).to_pylist() == expected, backend
         assert translation.task.card.tokenizer.kind != "transformers"
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import zlib
 from pathlib import Path
 
 import sentencepiece
@@ -97,9 +98,9 @@ def _wrap(backend, specials, types):
 
 def randomize(network, scale=0.15):
     """The default initialisation has zero biases and nearly constant outputs, which would hide faults."""
-    generator = torch.Generator().manual_seed(0)
     for name, weight in network.named_parameters():
         if weight.requires_grad:
+            generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))  # The same on every version.
             is_gain = weight.ndim == 1 and name.endswith("weight")
             weight.data = torch.randn(weight.shape, generator=generator) * scale + is_gain
     return network.eval()
@@ -150,12 +151,22 @@ def translator(folder: Path, family, targets=(), **generation):
         }
     kind = {"nllb": "m2m_100", "mbart50": "mbart"}.get(family, family)
     config = transformers.AutoConfig.for_model(kind, d_model=32, decoder_start_token_id=start, **ids, **shape)
-    network = randomize(transformers.AutoModelForSeq2SeqLM.from_config(config), 0.5)
-    if family == "t5":
-        network.shared.weight.data *= 0.5
-        network.decoder.final_layer_norm.weight.data *= torch.tensor([4.0, -4.0]).repeat(16)
+    network = randomize(transformers.AutoModelForSeq2SeqLM.from_config(config), 0.3)
+    # Tied embeddings would make it repeat its last token, and large biases would drown its input.
+    decoder = network.get_decoder()
+    last = getattr(decoder, "final_layer_norm", None) or getattr(decoder, "layer_norm", None)
+    last = last or decoder.layers[-1].final_layer_norm
+    last.weight.data *= torch.tensor([2.0, -2.0]).repeat(16)
+    for name, weight in network.named_parameters():
+        weight.data *= (
+            0.1 if name.endswith(".bias") else 2 if "encoder_attn" in name and weight.ndim == 2 else 1
+        )
     # So that some outputs end early, and none holds a special token.
-    network.lm_head.weight.data[tokenizer.eos_token_id] *= 1.6
+    end = network.lm_head.weight.data[tokenizer.eos_token_id]
+    if family == "t5":
+        end *= 2
+    else:
+        last.bias.data += 8 * end / end.square().sum()
     network.lm_head.weight.data[[i for i in tokenizer.all_special_ids if i != tokenizer.eos_token_id]] *= 0.1
     network.generation_config.update(**{"max_length": 16, **generation})
     network.save_pretrained(folder)

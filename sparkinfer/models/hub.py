@@ -1,7 +1,10 @@
 """Pins and downloads a model of the Hugging Face Hub. Only the driver ever does this."""
 
 import re
-from contextlib import suppress
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sparkinfer.errors import ModelError
@@ -16,6 +19,22 @@ _WEIGHTS = ["model.safetensors", "model-*.safetensors", "[0-9]_*/*.safetensors",
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*", "checkpoint-*/*"]
 
 
+@contextmanager
+def _progress_only_on_a_terminal() -> Iterator[None]:
+    from huggingface_hub import utils
+
+    hide = not (utils.are_progress_bars_disabled() or sys.stderr.isatty())
+    with warnings.catch_warnings(action="ignore"):
+        if hide:
+            utils.disable_progress_bars()
+        try:
+            yield
+        finally:
+            if hide:
+                utils.enable_progress_bars()
+
+
+@_progress_only_on_a_terminal()
 def pin(name: str, revision: str | None, token: Token, cache: Cache) -> str:
     """The commit that `revision` means now or, when the Hub cannot be reached, meant last."""
     from huggingface_hub import errors, hf_hub_download
@@ -41,10 +60,12 @@ def pin(name: str, revision: str | None, token: Token, cache: Cache) -> str:
     return commit
 
 
+@_progress_only_on_a_terminal()
 def download(name: str, commit: str, token: Token, cache: Cache) -> Path:
     """Takes one format of the weights: a repository often has five."""
     from huggingface_hub import snapshot_download
 
+    log.info("Downloading %s at %s", name, commit)
     for weights in (_WEIGHTS, ["pytorch_model*.bin"]):
         try:
             folder = snapshot_download(

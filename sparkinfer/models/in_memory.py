@@ -11,6 +11,7 @@ from typing import Any
 from sparkinfer.errors import OptionError
 from sparkinfer.models.cache import Cache, Entry, key_of
 from sparkinfer.models.filesystem import node_folder
+from sparkinfer.options import GenerationSettings
 
 
 def save(model: Any, tokenizer: Any, cache: Cache) -> Entry:
@@ -50,6 +51,17 @@ def save(model: Any, tokenizer: Any, cache: Cache) -> Entry:
 def pipeline_settings(pipeline: Any) -> dict[str, Any]:
     """The keywords that a pipeline was made with. Empty for anything else."""
     settings = languages_of(getattr(pipeline, "task", ""))
+    # Newer pipelines move generation keywords into a configuration, among defaults of their own that we do not want.
+    configs = (getattr(pipeline, name, None) for name in ("generation_config", "_default_generation_config"))
+    if hasattr(pipeline, "_forward_params") and (own := next(configs)) is not None:
+        others = (next(configs), pipeline.model.generation_config)
+        for name in GenerationSettings.__annotations__:
+            if all(
+                getattr(own, name, None) != getattr(other, name, None)
+                for other in others
+                if other is not None
+            ):
+                settings[name] = getattr(own, name)
     for stage in ("_preprocess_params", "_forward_params", "_postprocess_params"):
         settings |= getattr(pipeline, stage, {})
     settings |= settings.pop("tokenizer_params", None) or {}

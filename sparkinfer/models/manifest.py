@@ -28,6 +28,18 @@ def is_whole(folder: Path, trust_sizes: bool = False) -> bool:
     return True
 
 
+def contents(folder: Path) -> dict[str, list[int]] | None:
+    """Each file's size and checksum, if the folder is sealed and holds just what it held then."""
+    if not is_whole(folder):
+        return None
+    listed = {name: [size, crc] for name, (size, _, crc) in _read(folder).items()}
+    return (
+        listed
+        if all(file.name in listed or file.name == MANIFEST for file in folder.glob("*.*") if file.is_file())
+        else None
+    )
+
+
 def copy_sealed(source: Path, target: Path) -> None:
     """Copies by plain sequential writes, which every filesystem has, and checks what arrived."""
     listed = _read(source)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sparkinfer.models.cache import LAYOUT, Cache, Entry, key_of
 from sparkinfer.models.card import Card, Head
-from sparkinfer.models.manifest import copy_sealed, is_whole
+from sparkinfer.models.manifest import contents, copy_sealed
 from sparkinfer.models.source import Source
 from sparkinfer.models.tokenizer import Tokenizer, load_tokenizer
 
@@ -47,11 +47,11 @@ def prepare(source: Source, head: Head, pipeline: str | None, trust_remote_code:
     label = re.sub(r"[^\w.-]", "_", "-".join(Path(source.name).parts[-2:]), flags=re.ASCII)[-60:].lstrip(
         "._-"
     )
-    return cache.get(key_of(label, source.identity, purpose), write)
+    return cache.get(key_of(source.label or label, source.identity, purpose), write)
 
 
 def _is_prepared(folder: Path, purpose: list[object]) -> bool:
     """A copy of a prepared folder is also a plain model folder, which another release prepares again."""
     with suppress(OSError, ValueError):
-        return json.loads((folder / _PURPOSE_FILE).read_bytes()) == purpose and is_whole(folder)
+        return json.loads((folder / _PURPOSE_FILE).read_bytes()) == purpose and bool(contents(folder))
     return False

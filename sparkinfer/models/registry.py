@@ -1,5 +1,6 @@
 """Models that MLflow stores: its transformers and sentence-transformers flavors, and our own."""
 
+import json
 import re
 import shutil
 import tempfile
@@ -15,6 +16,7 @@ from sparkinfer.models.in_memory import languages_of
 
 SAVED_MODEL = "model"
 """The folder of the weights within whatever we save."""
+JOB_FILE = "job.json"
 LOADER = "sparkinfer.mlflow"
 
 
@@ -29,6 +31,7 @@ class Logged:
     hub: tuple[str, str | None] | None
     """The name and the revision, where MLflow kept only those."""
     settings: dict[str, Any]
+    saved_job: dict[str, Any]
 
     def download(self, target: Path) -> None:
         with _mlflow(self.uri) as mlflow, tempfile.TemporaryDirectory(dir=node_folder()) as temporary:
@@ -57,7 +60,7 @@ def look_up(uri: str) -> Logged:
             version, uri = str(version), f"models:/{name}/{version}"
         info = mlflow.models.get_model_info(uri)
     pyfunc, flavor = info.flavors.get("python_function", {}), info.flavors.get("transformers")
-    hub, settings = None, {}
+    hub, settings, saved_job = None, {}, {}
     if flavor and flavor.get("peft_adaptor"):
         raise ModelError(f"{uri} holds an adapter. Log model.merge_and_unload() instead.")
     if flavor:
@@ -71,12 +74,16 @@ def look_up(uri: str) -> Logged:
         parts = ["model.sentence_transformer"]
     elif pyfunc.get("loader_module") == LOADER:
         parts = [f"{pyfunc['data']}/{SAVED_MODEL}"]
+        with _mlflow(uri) as mlflow, tempfile.TemporaryDirectory(dir=node_folder()) as temporary:
+            repository = mlflow.store.artifact.artifact_repository_registry.get_artifact_repository(uri)
+            file = repository.download_artifacts(f"{pyfunc['data']}/{JOB_FILE}", temporary)
+            saved_job = json.loads(Path(file).read_bytes())
     else:
         raise ModelError(
             f"{uri} has the flavors {', '.join(info.flavors)}. Log it with mlflow.transformers or "
             "mlflow.sentence_transformers."
         )
-    return Logged(uri, version, info.model_uuid, parts, hub, settings)
+    return Logged(uri, version, info.model_uuid, parts, hub, settings, saved_job)
 
 
 @contextmanager

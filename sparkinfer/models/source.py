@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from sparkinfer.errors import ModelError, OptionError
-from sparkinfer.models import hub, in_memory, registry
+from sparkinfer.models import hub, in_memory, manifest, registry
 from sparkinfer.models.cache import Cache, Store, key_of, stamp
 from sparkinfer.models.filesystem import as_path
 
@@ -30,9 +30,13 @@ class Source:
     """JSON that changes whenever the files do."""
     fetch: Callable[[], Path]
     """Gives a folder with the files. Called only when the model is not yet prepared."""
+    label: str | None = None
+    """For the cache's listing, where the name is no use."""
     on_hub: bool = False
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Those of the pipeline that the model came in."""
+    saved_job: Mapping[str, Any] = field(default_factory=dict)
+    """The description that `log_model` stored with it."""
 
 
 def resolve(model: ModelName, keywords: Mapping[str, Any], cache: Cache) -> Source:
@@ -62,6 +66,8 @@ def resolve(model: ModelName, keywords: Mapping[str, Any], cache: Cache) -> Sour
 
 
 def _folder(folder: Path) -> Source:
+    if sealed := manifest.contents(folder):  # Each load of a saved model unpacks it to a new place.
+        return Source(str(folder), None, sealed, lambda: folder, label="saved")
     files = sorted(file for pattern in ("*", "[0-9]_*/*") for file in folder.glob(pattern) if file.is_file())
     return Source(str(folder), None, list(map(stamp, files)), lambda: folder)
 
@@ -77,4 +83,6 @@ def _logged(logged: registry.Logged, token: hub.Token, cache: Cache) -> Source:
     if logged.hub:
         return replace(_hub(*logged.hub, token, cache), settings=logged.settings)
     fetch = partial(Store.of_node().get, key_of("mlflow", logged.uuid), logged.download)
-    return Source(logged.uri, logged.version, logged.uuid, fetch, settings=logged.settings)
+    return Source(
+        logged.uri, logged.version, logged.uuid, fetch, settings=logged.settings, saved_job=logged.saved_job
+    )

@@ -11,9 +11,9 @@ from sparkinfer.logs import log
 from sparkinfer.models.cache import Cache, Entry
 from sparkinfer.models.prepared import open_model, prepare
 from sparkinfer.models.source import ModelName, resolve
-from sparkinfer.options import CommonOptions, Options, check_keywords
+from sparkinfer.options import CommonOptions, Device, Options, check_keywords
 from sparkinfer.tasks.base import Task
-from sparkinfer.tasks.carried import carry
+from sparkinfer.tasks.carried import carry, restore
 from sparkinfer.tasks.catalogue import TaskType, task_for
 
 
@@ -38,6 +38,11 @@ class Job:
         files = {name: entry.local() for name, entry in self.files.items()}
         return Setup(task.model, task.settings, task.window, self.options.precision, placement, files)
 
+    @property
+    def device(self) -> Device:
+        """TensorRT has no use for the CPU that "auto" may fall back to."""
+        return 0 if self.backend == "tensorrt" and self.options.device == "auto" else self.options.device
+
     def info(self) -> dict[str, Any]:
         return {
             "task": self.task_type.name,
@@ -53,7 +58,7 @@ def plan(task_type: TaskType, model: ModelName, keywords: Mapping[str, Any], **a
     check_keywords(keywords, task_type.keywords)
     cache = Cache(keywords.get("cache_dir"))
     source = resolve(model, keywords, cache)
-    given = carry(task_type, source.settings, {**arguments, **keywords})
+    given = restore(task_type, source.saved_job, carry(task_type, source.settings, {**arguments, **keywords}))
     if given.get("engine"):
         given["engine"] = os.fspath(given["engine"])
     options = Options(**{f.name: given[f.name] for f in fields(Options) if f.name in given})

@@ -9,13 +9,12 @@ from sparkinfer.backends.onnx.backend import MODEL_FILE
 from sparkinfer.backends.onnx.prepare import ENGINE_FILE
 from sparkinfer.errors import ModelError
 from sparkinfer.models.manifest import copy_sealed
-from sparkinfer.models.registry import SAVED_MODEL
+from sparkinfer.models.registry import JOB_FILE, SAVED_MODEL
 from sparkinfer.options import CommonOptions
 from sparkinfer.runner.job import Job, plan
 from sparkinfer.tasks.catalogue import BY_NAME
 
 FORMAT = 1
-_JOB_FILE = "job.json"
 
 
 def save(job: Job, folder: Path, always_weights: bool) -> None:
@@ -30,17 +29,18 @@ def save(job: Job, folder: Path, always_weights: bool) -> None:
     if USER_FILE in job.files:
         copy_sealed(job.files[USER_FILE].local(), folder / USER_FILE)
         saved["options"]["engine"] = None
-    (folder / _JOB_FILE).write_text(json.dumps(saved, indent=1), encoding="utf-8")
+    (folder / JOB_FILE).write_text(json.dumps(saved, indent=1), encoding="utf-8")
 
 
-def load(folder: Path) -> Job:
-    saved = json.loads((folder / _JOB_FILE).read_bytes())
+def load(folder: Path, cache_dir: Path | None = None) -> Job:
+    saved = json.loads((folder / JOB_FILE).read_bytes())
     if saved["format"] > FORMAT:
         raise ModelError(
             f"This model was saved in format {saved['format']}, by a later sparkinfer. Upgrade to open it."
         )
     given: dict[str, Any] = saved["options"]
     keywords = {name: given.pop(name) for name in list(given) if name in CommonOptions.__annotations__}
+    keywords["cache_dir"] = cache_dir
     for engine in (folder / USER_FILE / name for name in (MODEL_FILE, ENGINE_FILE)):
         if engine.is_file():
             keywords["engine"] = engine

@@ -10,6 +10,7 @@ from pyspark import TaskContext
 
 from sparkinfer.backends.base import Placement
 from sparkinfer.errors import DeviceError
+from sparkinfer.logs import warn_once
 from sparkinfer.models.filesystem import node_folder
 from sparkinfer.options import Device
 
@@ -34,7 +35,13 @@ def task_placement(device: Device) -> Placement:
         gpus = [(first + i) % visible for i in range(visible)]
         # With no assignment, every task that the node's cores allow may be on the cards at once.
         share = min(visible * threads / (os.cpu_count() or 1), 1.0) if context else 1.0
-    if device == "auto" and not gpus:
+    if device == "auto" and not (gpus and _torch_can_use_gpus()):
+        if gpus:
+            warn_once(
+                "no usable GPU",
+                "This task has a GPU, but there is no driver for it or torch is not a CUDA build that suits the "
+                "driver. Running on the CPU. Pass device=0 to make this an error.",
+            )
         return Placement(None, threads)
     index = device if isinstance(device, int) else 0
     if index >= len(gpus):
@@ -66,13 +73,21 @@ def local_indices(addresses: list[str], visible: str | None) -> list[int]:
 
 @cache
 def visible_gpus() -> int:
-    """Asks the driver, since importing torch for this would cost a CTranslate2 worker seconds."""
+    """Asks the driver, since importing torch for this would cost a CTranslate2 worker on a CPU seconds."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return 0
     found = ctypes.c_int()
     return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(found)) else found.value
+
+
+def _torch_can_use_gpus() -> bool:
+    if not visible_gpus():
+        return False
+    import torch
+
+    return torch.cuda.is_available()
 
 
 @cache

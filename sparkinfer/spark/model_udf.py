@@ -54,7 +54,7 @@ def _wrong_type(name: str, found: object, wanted: str) -> str:
 
 
 def _run(job: Job, link: Link, batches: Batches, names: Sequence[str]) -> Iterator[pa.Array]:
-    runner = Runner(replace(job, files=link.open()), task_placement(job.options.device))
+    runner = Runner(replace(job, files=link.open()), task_placement(job.device))
     binary = runner.task.binary
     accepted = _BINARIES if binary or (names and not ARROW_UDF) else _STRINGS
     for batch in batches:

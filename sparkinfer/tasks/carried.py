@@ -1,10 +1,11 @@
-"""Turns the settings of a transformers pipeline into a task's arguments and options."""
+"""Turns the settings of a transformers pipeline, or of a saved job, into a task's arguments and options."""
 
 import inspect
 from collections.abc import Mapping
 from typing import Any
 
 from sparkinfer.errors import OptionError
+from sparkinfer.options import CommonOptions
 from sparkinfer.tasks.catalogue import TaskType
 
 ALL_LABELS = 1 << 30
@@ -47,9 +48,22 @@ def carry(task_type: TaskType, settings: Mapping[str, Any], given: Mapping[str, 
             raise OptionError(
                 f"The pipeline's setting {name} has no counterpart in {task_type.name}. Leave it out."
             )
-    chosen = {
-        n: v
-        for n, v in given.items()
-        if n not in carried or n not in parameters or v != parameters[n].default
+    return _under(task_type, carried, given)
+
+
+def restore(task_type: TaskType, saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given`, over the options that decided the results of a job that was saved for the same task."""
+    if saved.get("task") != task_type.name:
+        return dict(given)
+    elsewhere = CommonOptions.__annotations__.keys() - {"long_text", "max_length"}
+    return _under(
+        task_type, {name: value for name, value in saved["options"].items() if name not in elsewhere}, given
+    )
+
+
+def _under(task_type: TaskType, carried: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(task_type).parameters
+    defaulted = {
+        name for name, value in given.items() if name in parameters and value == parameters[name].default
     }
-    return carried | chosen
+    return {**given, **carried, **{name: value for name, value in given.items() if name not in defaulted}}

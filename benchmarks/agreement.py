@@ -14,7 +14,15 @@ from benchmarks.cases import CASES
 from benchmarks.recipes import recipe
 
 # Every nth row, where the reference is slow.
-STEPS = {"reviews": 10, "ner_multi": 5, "translation": 5, "rerank": 3, "zero_shot": 10, "summarization": 4, "generation": 20}  # fmt: skip
+STEPS = {
+    "reviews": 10,
+    "ner_multi": 5,
+    "translation": 5,
+    "rerank": 3,
+    "zero_shot": 10,
+    "summarization": 4,
+    "generation": 20,
+}
 SAVED = Path("build/references")
 
 
@@ -53,16 +61,12 @@ def compare(name, rows, ours, theirs):
     if name == "rerank":
         return f"scores within {np.abs(np.subtract(ours, theirs)).max():.1e}"
     if name == "embedding":
-        cosines = (
-            (np.array(ours) * theirs).sum(1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1)
-        )
+        cosines = (np.array(ours) * theirs).sum(1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1)
         return f"lowest cosine {cosines.min():.7f}"
     same, error = 0, 0.0
     for pair in zip(ours, theirs, strict=True):
         a, b = (side if isinstance(side, list) else [side] for side in pair)
-        keys = [
-            [[item.get(k) for k in ("label", "entity_group", "start", "end")] for item in x] for x in (a, b)
-        ]
+        keys = [[[item.get(k) for k in ("label", "entity_group", "start", "end")] for item in x] for x in (a, b)]
         if keys[0] == keys[1]:
             same += 1
             error = max([error, *(abs(x["score"] - y["score"]) for x, y in zip(a, b, strict=True))])

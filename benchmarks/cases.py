@@ -46,9 +46,7 @@ SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 PAIR = ("question", "context")
 CASES = {
     "sst2": Case("classification_udf", SST2, lambda data: read(data, "sst2")),
-    "reviews": Case(
-        "classification_udf", SST2, lambda data: read(data, "reviews"), keywords={"long_text": "truncate"}
-    ),
+    "reviews": Case("classification_udf", SST2, lambda data: read(data, "reviews"), keywords={"long_text": "truncate"}),
     "ner": Case("ner_udf", "dslim/bert-base-NER", lambda data: read(data, "ner")),
     "ner_multi": Case("ner_udf", "dslim/bert-base-NER", lambda data: read(data, "ner_multi")),
     "embedding": Case("embedding_udf", "sentence-transformers/all-MiniLM-L6-v2", _stsb),
@@ -64,9 +62,7 @@ CASES = {
         lambda data: read(data, "squad"),
         PAIR,
     ),
-    "rerank": Case(
-        "rerank_udf", "cross-encoder/ms-marco-MiniLM-L6-v2", lambda data: read(data, "squad"), PAIR
-    ),
+    "rerank": Case("rerank_udf", "cross-encoder/ms-marco-MiniLM-L6-v2", lambda data: read(data, "squad"), PAIR),
     "zero_shot": Case(
         "zero_shot_udf",
         "cross-encoder/nli-MiniLM2-L6-H768",

@@ -84,9 +84,7 @@ def _translator(folder, tokenizer):
         results = translator.translate_batch(
             sources, beam_size=4, max_batch_size=budget, batch_type="tokens", max_decoding_length=299
         )
-        return tokenizer.decode_batch(
-            [[tokenizer.token_to_id(t) or 0 for t in r.hypotheses[0]] for r in results]
-        )
+        return tokenizer.decode_batch([[tokenizer.token_to_id(t) or 0 for t in r.hypotheses[0]] for r in results])
 
     return run
 

@@ -55,9 +55,7 @@ def sorted_batches(tokenizer, network, budget, texts):
 
 def encoder(model, backend="auto"):
     runner = ours(Classification, model, {"long_text": "truncate", "backend": backend})
-    pipeline = transformers.pipeline(
-        "text-classification", str(model), device=0, batch_size=32, truncation=True
-    )
+    pipeline = transformers.pipeline("text-classification", str(model), device=0, batch_size=32, truncation=True)
     tokenizer, network = load(model)
     experts = {n: partial(sorted_batches, tokenizer, network.half(), n) for n in (8192, 16384, 32768, 65536)}
     for kind, count in (("sentences", 20000), ("reviews", 3000)):
@@ -95,9 +93,7 @@ def latency(model, backend="auto"):
     warm, *inputs = (shapes.texts("sentences", 200, seed) for seed in range(1, 5))
     for function in rivals.values():
         function(warm)
-    report(
-        "BERT-base, one sentence a call, text to label", in_turns({n: (f, inputs) for n, f in rivals.items()})
-    )
+    report("BERT-base, one sentence a call, text to label", in_turns({n: (f, inputs) for n, f in rivals.items()}))
 
 
 def tensorrt(model):
@@ -120,9 +116,7 @@ def translation(model):
         for start in range(0, len(texts), size):
             prompts = [f"translate English to French: {text}" for text in texts[start : start + size]]
             inputs = tokenizer(prompts, padding=True, return_tensors="pt").to("cuda")
-            outputs = network.generate(
-                **inputs, num_beams=4, early_stopping=True, max_new_tokens=OUTPUT_TOKENS
-            )
+            outputs = network.generate(**inputs, num_beams=4, early_stopping=True, max_new_tokens=OUTPUT_TOKENS)
             tokenizer.batch_decode(outputs, skip_special_tokens=True)
 
     warm, *inputs = (shapes.texts("sentences", 1024, seed) for seed in range(1, 5))
@@ -144,9 +138,7 @@ def main():
         sys.exit("This benchmark needs an NVIDIA GPU, and a CUDA build of torch.")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    print(
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}"
-    )
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TRANSFORMERS_CACHE"] = os.environ["SPARKINFER_LOCAL_DIR"] = folder
         for name in sys.argv[1:] or parts:

@@ -54,9 +54,7 @@ def interfaces(spark, client, folder):
         assert client.stdout.readline()
 
     def cli(path):
-        command(
-            ["classify", path, "--model", CASES[CASE].model, "--output", next(outputs)], standalone_mode=False
-        )
+        assert command(["classify", path, "--model", CASES[CASE].model, "--output", next(outputs)]) == 0
 
     return {
         "UDF": partial(batch, lambda df: df.withColumn("label", udf("text"))),
@@ -64,9 +62,7 @@ def interfaces(spark, client, folder):
         "SQL": partial(batch, lambda df: df.selectExpr("*", "classify(text) label")),
         "Connect": connect,
         "streaming": streaming,
-        "MLflow's spark_udf on our logged model": partial(
-            batch, lambda df: df.withColumn("label", logged("text"))
-        ),
+        "MLflow's spark_udf on our logged model": partial(batch, lambda df: df.withColumn("label", logged("text"))),
         "the command, in a running session": cli,
     }
 
@@ -111,17 +107,13 @@ def main():
             # The first round of the first size loads the models, and the median leaves it out.
             for turn in range(ROUNDS):
                 path = f"{folder}/in{size}-{turn}"
-                spark.createDataFrame(rows[turn * size :][:size], "text string").repartition(2).write.parquet(
-                    path
-                )
+                spark.createDataFrame(rows[turn * size :][:size], "text string").repartition(2).write.parquet(path)
                 for name, way in ways.items():
                     times[name].append(seconds(way, path))
             report(f"{size} rows", {name: size / sorted(took)[ROUNDS // 2] for name, took in times.items()})
     spark.stop()
     for who in ("ours", "recipe") * 2:
-        took = subprocess.run(
-            _python(f"first_rows({who!r})"), capture_output=True, text=True, check=True
-        ).stdout
+        took = subprocess.run(_python(f"first_rows({who!r})"), capture_output=True, text=True, check=True).stdout
         print(f"First ten rows of a new application, {who}: {float(took):.1f} s")
 
 

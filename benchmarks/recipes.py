@@ -38,14 +38,12 @@ def recipe(name):
         case "ner_udf":
             pipe = pipeline("ner", aggregation_strategy="first")
             return lambda size, texts: [
-                [entity | {"score": float(entity["score"])} for entity in row]
-                for row in pipe(texts, batch_size=size)
+                [entity | {"score": float(entity["score"])} for entity in row] for row in pipe(texts, batch_size=size)
             ]
         case "zero_shot_udf":
             pipe = pipeline("zero-shot-classification")
             return lambda size, texts: [
-                {"label": row["labels"][0], "score": row["scores"][0]}
-                for row in pipe(texts, TOPICS, batch_size=size)
+                {"label": row["labels"][0], "score": row["scores"][0]} for row in pipe(texts, TOPICS, batch_size=size)
             ]
         case "question_answering_udf":
             pipe = pipeline("question-answering")

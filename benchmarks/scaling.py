@@ -48,20 +48,11 @@ def poison(data):
     spark = session(2)
     clean = short_rows(spark, 100_000, 2)
     bad = F.when(F.col("id") % 200 == 0, F.concat(F.unhex(F.lit("FF")).cast("string"), "text"))
-    dirty = clean.select(
-        bad.when(F.col("id") % 100 == 0, F.repeat("text", 400)).otherwise(F.col("text")).alias("text")
-    )
+    dirty = clean.select(bad.when(F.col("id") % 100 == 0, F.repeat("text", 400)).otherwise(F.col("text")).alias("text"))
     udfs = [CASES["embedding"].udf(long_text="error", on_error="null") for _ in range(2)]
-    before, after = (
-        f.select(F.slice(u("text"), 1, 4)).collect() for f, u in zip((clean, dirty), udfs, strict=True)
-    )
+    before, after = (f.select(F.slice(u("text"), 1, 4)).collect() for f, u in zip((clean, dirty), udfs, strict=True))
     nulls = [i for i, row in enumerate(after) if row[0] is None]
-    error = max(
-        abs(a - b)
-        for x, y in zip(before, after, strict=True)
-        if y[0]
-        for a, b in zip(x[0], y[0], strict=True)
-    )
+    error = max(abs(a - b) for x, y in zip(before, after, strict=True) if y[0] for a, b in zip(x[0], y[0], strict=True))
     counted = sparkinfer.metrics(udfs[1])
     print(
         f"poison: {counted.rows} rows and {counted.failures} failures counted; exactly the poisoned rows are null: "
@@ -79,9 +70,7 @@ def rows(data):
             )
             found.append(worker_megabytes(spark, udf, spark.read.parquet(f"{folder}/{count}").coalesce(1)))
     (small, _, low), (large, _, high) = found
-    print(
-        f"rows: ten times as many take {large / small:.1f}x the time; peak memory {low:.0f} MB, then {high:.0f} MB"
-    )
+    print(f"rows: ten times as many take {large / small:.1f}x the time; peak memory {low:.0f} MB, then {high:.0f} MB")
 
 
 def length(data):
@@ -116,9 +105,7 @@ def memory(data):
         udf, frame = CASES[name].udf(), frame_of(spark, rows_of(name, data)[:40], ["text"])
         weights = (udf.job.files["model"].path / "model.safetensors").stat().st_size / 1e6
         _, held, peak = worker_megabytes(spark, udf, frame)
-        print(
-            f"memory, {name}: holds {held:.0f} MB, peak {peak:.0f} MB; the bound is {1.3 * weights + 600:.0f} MB"
-        )
+        print(f"memory, {name}: holds {held:.0f} MB, peak {peak:.0f} MB; the bound is {1.3 * weights + 600:.0f} MB")
     source, frame, held = (
         CASES["embedding"].udf().job.files["model"].path,
         short_rows(spark, 50, 1).select("text"),
@@ -129,14 +116,11 @@ def memory(data):
     with tempfile.TemporaryDirectory() as folder:
         for i in range(20):
             job(
-                sparkinfer.embedding_udf(
-                    shutil.copytree(source, f"{folder}/{i}"), cache_dir=f"{folder}/cache"
-                ),
+                sparkinfer.embedding_udf(shutil.copytree(source, f"{folder}/{i}"), cache_dir=f"{folder}/cache"),
                 frame,
             )
             held.append(
-                max(w.memory_info().rss for w in set(psutil.Process().children(recursive=True)) - known)
-                // 10**6
+                max(w.memory_info().rss for w in set(psutil.Process().children(recursive=True)) - known) // 10**6
             )
     print(f"memory, after 1, 5, 10 and 20 models: {[held[i] for i in (0, 4, 9, 19)]} MB")
 
@@ -159,9 +143,7 @@ def cores(data):
         for count in (1, 2):
             share = (udf.job, [text for (text,) in chosen[:800]], manager.Barrier(count))
             took[count] = max(pool.starmap(_alone, [share] * count, chunksize=1))
-    print(
-        f"cores: two give {sorted(ratios)[1]:.2f}x through Spark, and {2 * took[1] / took[2]:.2f}x as two processes"
-    )
+    print(f"cores: two give {sorted(ratios)[1]:.2f}x through Spark, and {2 * took[1] / took[2]:.2f}x as two processes")
 
 
 def main():

@@ -8,9 +8,7 @@ import numpy as np
 
 
 def accuracy(rows, results):
-    return (
-        f"accuracy {np.mean([row['label'] == r['label'] for row, r in zip(rows, results, strict=True)]):.2%}"
-    )
+    return f"accuracy {np.mean([row['label'] == r['label'] for row, r in zip(rows, results, strict=True)]):.2%}"
 
 
 def _f1(gold, found):
@@ -18,9 +16,7 @@ def _f1(gold, found):
 
 
 def entity_f1(rows, results):
-    gold = Counter(
-        (i, e["start"], e["end"], e["label"]) for i, row in enumerate(rows) for e in row["entities"]
-    )
+    gold = Counter((i, e["start"], e["end"], e["label"]) for i, row in enumerate(rows) for e in row["entities"])
     # The data has no MISC.
     found = Counter(
         (i, e["start"], e["end"], e["entity_group"])
@@ -49,9 +45,7 @@ def squad(rows, results):
         bare = text.lower().translate(str.maketrans("", "", string.punctuation))
         return re.sub(r"\b(a|an|the)\b", " ", bare).split()
 
-    pairs = [
-        ([words(a) for a in row["answers"]], words(r["answer"])) for row, r in zip(rows, results, strict=True)
-    ]
+    pairs = [([words(a) for a in row["answers"]], words(r["answer"])) for row, r in zip(rows, results, strict=True)]
     f1 = np.mean([max(_f1(Counter(answer), Counter(found)) for answer in gold) for gold, found in pairs])
     return f"exact match {100 * np.mean([found in gold for gold, found in pairs]):.1f}, F1 {100 * f1:.2f}"
 

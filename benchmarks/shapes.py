@@ -26,9 +26,7 @@ def texts(kind, count, seed):
     sizes = np.clip(random.lognormal(np.log(median), spread, count).astype(int), 4, 1000)
     drawn = lexicon[np.exp(random.uniform(0, np.log(len(lexicon)), sizes.sum())).astype(int)].tolist()
     ends = sizes.cumsum()
-    return [
-        " ".join(drawn[end - size : end]).capitalize() + "." for size, end in zip(sizes, ends, strict=True)
-    ]
+    return [" ".join(drawn[end - size : end]).capitalize() + "." for size, end in zip(sizes, ends, strict=True)]
 
 
 def _tokenizer(single, names):

@@ -92,12 +92,8 @@ def measure(spark, name, data, with_fast):
         experts.convert(name)
         size, peer = tuned(experts.expert, name, experts.SIZES[case.factory], rows[-count // 6 :])
         rivals[f"expert, {size} tokens a batch"] = (peer, count)
-    size, peer = tuned(
-        recipe,
-        name,
-        BATCH_SIZES.get(name, (1, 4, 16)),
-        rows[-max(recipe_count // 10, 4 if name == "summarization" else 32 * (name == "translation")) :],
-    )
+    sample = {"summarization": 4, "translation": 32}.get(name, recipe_count // 10)
+    size, peer = tuned(recipe, name, BATCH_SIZES.get(name, (1, 4, 16)), rows[-sample:])
     rivals[f"recipe, batch size {size}"] = (peer, recipe_count)
 
     warm = frame_of(spark, rows[-2 if name == "summarization" else -8 :], case.columns)

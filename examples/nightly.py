@@ -25,9 +25,7 @@ embed = embedding_udf(args.model, revision=args.revision)
 
 rows = spark.read.parquet(args.input).select("id", "text")
 if not rows.where("id IS NULL").isEmpty():
-    sys.exit(
-        f"Some rows of {args.input} have no id, so no run could tell whether they are new. Give each one."
-    )
+    sys.exit(f"Some rows of {args.input} have no id, so no run could tell whether they are new. Give each one.")
 
 ids = rows.select("id")
 try:

@@ -7,9 +7,7 @@ from sparkinfer.spark.session import get_session
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("input", help="a text file with one sentence a line")
-parser.add_argument(
-    "output", help="a folder that does not exist yet, for JSON lines of text, label and score"
-)
+parser.add_argument("output", help="a folder that does not exist yet, for JSON lines of text, label and score")
 parser.add_argument(
     "--model",
     default="distilbert/distilbert-base-uncased-finetuned-sst-2-english",

@@ -48,9 +48,7 @@ os.environ["TRANSFORMERS_CACHE"] = get("cache")
 device = int(get("device"))
 texts = spark.table(get("table")).select(F.col(get("column")).alias("text"))
 
-translate = translation_udf(
-    get("translation_model"), source_lang="en", target_lang=get("target_lang"), device=device
-)
+translate = translation_udf(get("translation_model"), source_lang="en", target_lang=get("target_lang"), device=device)
 entities = ner_udf(get("ner_model"), device=device)
 
 # COMMAND ----------

@@ -32,9 +32,7 @@ _BLOCKS_A_WRITE = 4
 """A task's own data must stay under Spark's limit on a message."""
 
 
-class InferenceTransformer(
-    Transformer, HasInputCols, HasOutputCol, MLReadable["InferenceTransformer"], MLWritable
-):
+class InferenceTransformer(Transformer, HasInputCols, HasOutputCol, MLReadable["InferenceTransformer"], MLWritable):
     """Adds the result of `udf` as `outputCol`.
 
     Args:
@@ -93,9 +91,7 @@ class _Reader(MLReader[InferenceTransformer]):
                 for name, offset, content in self.sparkSession.read.parquet(unquote(part)).collect():
                     file = Path(folder, name)
                     if not file.resolve().is_relative_to(Path(folder).resolve()):
-                        raise ModelError(
-                            f"{path} holds a file named {name!r}, outside its folder. Save it again."
-                        )
+                        raise ModelError(f"{path} holds a file named {name!r}, outside its folder. Save it again.")
                     file.parent.mkdir(parents=True, exist_ok=True)
                     file.touch()
                     with file.open("r+b") as opened:

@@ -45,7 +45,15 @@ _BY_BACKEND = {
     "tensorrt": ["onnx", "onnxruntime", "cuda-bindings", "tensorrt"],
 }
 _BY_MEDIUM = {"image": ["pillow"], "audio": ["soundfile", "soxr"]}
-_SCALARS = {"string": "string", "float": "float", "double": "double", "int32": "integer", "int64": "long", "bool": "boolean", "binary": "binary"}  # fmt: skip
+_SCALARS = {
+    "string": "string",
+    "float": "float",
+    "double": "double",
+    "int32": "integer",
+    "int64": "long",
+    "bool": "boolean",
+    "binary": "binary",
+}
 
 
 def log_model(udf: ModelUdf, name: str, **keywords: Any) -> Any:
@@ -79,9 +87,7 @@ class _Model:
     def predict(self, model_input: pd.DataFrame, params: object = None) -> pd.DataFrame:
         runner = Runner(self._job, task_placement(self._job.device))
         names = [name for name in runner.task.signatures[-1] if name in model_input]
-        columns = [
-            model_input[name].astype(object).where(model_input[name].notna(), None).tolist() for name in names
-        ]
+        columns = [model_input[name].astype(object).where(model_input[name].notna(), None).tolist() for name in names]
         results = runner.run(*columns)
         values = results.to_pylist()
         if TaskContext.get():
@@ -106,9 +112,7 @@ def _signature(job: Job) -> ModelSignature:
     kind = "binary" if task.binary else "string"
     inputs = [types.ColSpec(kind, name, required=name in task.signatures[0]) for name in task.signatures[-1]]
     # Only within a struct does `spark_udf` keep a result as it is.
-    output = types.ColSpec(
-        _mlflow_type(pa.struct([(_RESULT, result_type(task, job.options.on_error))])), "output"
-    )
+    output = types.ColSpec(_mlflow_type(pa.struct([(_RESULT, result_type(task, job.options.on_error))])), "output")
     return ModelSignature(types.Schema(list(inputs)), types.Schema([output]))
 
 

@@ -55,9 +55,7 @@ class Sequences:
         if len(chosen) == len(self) == 1:
             return self
         tokens = self.token_indices(chosen)
-        return Sequences(
-            self.ids[tokens], self.lengths[chosen], None if self.types is None else self.types[tokens]
-        )
+        return Sequences(self.ids[tokens], self.lengths[chosen], None if self.types is None else self.types[tokens])
 
     def tolist(self) -> list[list[int]]:
         ids = self.ids.tolist()

@@ -50,9 +50,7 @@ def hub():
     from huggingface_hub import snapshot_download
 
     return cache(
-        lambda name: Path(
-            snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.model", "model.safetensors"])
-        )
+        lambda name: Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.model", "model.safetensors"]))
     )
 
 

@@ -35,9 +35,7 @@ def spans(entities):
 
 def assert_same_labels(ours, theirs, tolerance=1e-4):
     assert [row["label"] for row in ours] == [row["label"] for row in theirs]
-    np.testing.assert_allclose(
-        [r["score"] for r in ours], [r["score"] for r in theirs], atol=tolerance, rtol=0
-    )
+    np.testing.assert_allclose([r["score"] for r in ours], [r["score"] for r in theirs], atol=tolerance, rtol=0)
 
 
 def assert_same_entities(ours, theirs, tolerance=1e-4):
@@ -52,9 +50,7 @@ def generate(model, texts, source=None, **settings):
     """`generate` on each text alone."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(model, **({"src_lang": source} if source else {}))
     network = transformers.AutoModelForSeq2SeqLM.from_pretrained(model)
-    settings = {
-        k: tokenizer.convert_tokens_to_ids(v) if k.endswith("_id") else v for k, v in settings.items()
-    }
+    settings = {k: tokenizer.convert_tokens_to_ids(v) if k.endswith("_id") else v for k, v in settings.items()}
     outputs = [network.generate(torch.tensor([tokenizer(text).input_ids]), **settings)[0] for text in texts]
     # A made-up M2M100 tokenizer does not count its language codes as special.
     codes = set(getattr(tokenizer, "lang_token_to_id", {}).values())

@@ -43,13 +43,9 @@ def mock_hub(model, monkeypatch, tmp_path):
             server.requests.append((self.command, self.path, self.headers.get("authorization")))
             files = {file.name: file.read_bytes() for file in model.iterdir()}
             if "/tree/" in self.path:
-                body = json.dumps(
-                    [{"type": "file", "path": n, "size": len(b), "oid": n} for n, b in files.items()]
-                )
+                body = json.dumps([{"type": "file", "path": n, "size": len(b), "oid": n} for n, b in files.items()])
             elif self.path.startswith("/api/"):
-                body = json.dumps(
-                    {"id": "org/model", "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
-                )
+                body = json.dumps({"id": "org/model", "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]})
             else:
                 body = files.get(self.path.rpartition("/")[2], b"")
             body = body.encode() if isinstance(body, str) else body
@@ -75,9 +71,7 @@ def mock_hub(model, monkeypatch, tmp_path):
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(
-            "huggingface_hub.file_download.HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False
-        )
+        monkeypatch.setattr("huggingface_hub.file_download.HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         monkeypatch.setattr(hf_api.api, "endpoint", url)
         monkeypatch.setattr("time.sleep", lambda _: None)  # Between the client's retries.
         monkeypatch.setenv("TRANSFORMERS_CACHE", str(tmp_path / "cache"))
@@ -94,11 +88,7 @@ def mount(tmp_path, monkeypatch):
         original = getattr(module, name)
 
         def restricted(*arguments, **keywords):
-            opened = [
-                a if isinstance(a, int) else a.fileno()
-                for a in arguments[:1]
-                if not isinstance(a, str | Path)
-            ]
+            opened = [a if isinstance(a, int) else a.fileno() for a in arguments[:1] if not isinstance(a, str | Path)]
             paths = [*arguments[:2], *(os.path.realpath(f"/proc/self/fd/{fd}") for fd in opened)]
             if any(str(path).startswith(str(folder)) for path in paths):
                 raise OSError(errno.ENOSYS, "Function not implemented")
@@ -111,16 +101,12 @@ def mount(tmp_path, monkeypatch):
     return folder
 
 
-def test_eight_tasks_cause_one_download_and_the_token_stays_on_the_driver(
-    spark, mock_hub, model, tmp_path, caplog
-):
+def test_eight_tasks_cause_one_download_and_the_token_stays_on_the_driver(spark, mock_hub, model, tmp_path, caplog):
     with caplog.at_level("DEBUG", "sparkinfer"):
         udf = classification_udf("org/model", token=TOKEN)
     asked = list(mock_hub.requests)
     frame = (
-        spark.createDataFrame([(text,) for text in tiny.SENTENCES], "text string")
-        .repartition(8)
-        .select(udf("text"))
+        spark.createDataFrame([(text,) for text in tiny.SENTENCES], "text string").repartition(8).select(udf("text"))
     )
     assert all(row["label"] for row in collected(frame))
     assert mock_hub.requests == asked
@@ -134,9 +120,7 @@ def test_eight_tasks_cause_one_download_and_the_token_stays_on_the_driver(
     assert [file.name for file in (tmp_path / "saved").iterdir()] == ["job.json"]
     stored = [file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()]
     said = [caplog.text, str(udf.model_info), frame._jdf.queryExecution().toString()]
-    assert not any(
-        TOKEN.encode() in data for data in [*stored, cloudpickle.dumps(udf.func), *map(str.encode, said)]
-    )
+    assert not any(TOKEN.encode() in data for data in [*stored, cloudpickle.dumps(udf.func), *map(str.encode, said)])
     assert saving.load(tmp_path / "saved").info() == udf.model_info
 
 
@@ -148,9 +132,7 @@ def test_a_warm_run_asks_nothing_when_pinned_or_offline(mock_hub, model, monkeyp
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     if hasattr(hub_utils := __import__("huggingface_hub").utils._http, "reset_sessions"):
         hub_utils.reset_sessions()  # Older clients read the setting once a session.
-        monkeypatch.setattr(
-            hub_utils, "_get_session_from_cache", hub_utils._get_session_from_cache.__wrapped__
-        )
+        monkeypatch.setattr(hub_utils, "_get_session_from_cache", hub_utils._get_session_from_cache.__wrapped__)
     assert run(Classification, "org/model", TEXTS) == expected
     assert not mock_hub.requests
 
@@ -160,9 +142,7 @@ def test_a_failing_hub_gives_a_clear_error_or_the_last_commit(mock_hub, mount, m
     options = {"token": TOKEN, "cache_dir": mount}
     monkeypatch.setenv("SPARKINFER_LOCAL_DIR", str(tmp_path / "first"))
     mock_hub.status = status
-    with pytest.raises(
-        ModelError, match=f"Cannot get 'org/model' from the Hugging Face Hub.*{status}"
-    ) as raised:
+    with pytest.raises(ModelError, match=f"Cannot get 'org/model' from the Hugging Face Hub.*{status}") as raised:
         runner(Classification, "org/model", options)
     assert TOKEN not in str(raised.value)
     mock_hub.status = 200
@@ -172,9 +152,7 @@ def test_a_failing_hub_gives_a_clear_error_or_the_last_commit(mock_hub, mount, m
     assert run(Classification, "org/model", TEXTS, options=options) == expected
 
 
-def test_a_cache_on_a_mount_is_filled_by_plain_copies_and_loaded_from_the_node(
-    model, mount, monkeypatch, tmp_path
-):
+def test_a_cache_on_a_mount_is_filled_by_plain_copies_and_loaded_from_the_node(model, mount, monkeypatch, tmp_path):
     expected = run(Classification, model, TEXTS)
     monkeypatch.setenv("TRANSFORMERS_CACHE", str(mount))
     ours = runner(Classification, shutil.copytree(model, mount / "model"))
@@ -224,9 +202,7 @@ def test_a_damaged_entry_is_prepared_again(model, tmp_path, damage):
 def test_a_folder_whose_files_changed_is_prepared_again(tmp_path):
     before = run(Classification, tiny.encoder(tmp_path, "distilbert", "sequence"), TEXTS)
     tiny.encoder(tmp_path, "distilbert", "sequence", labels=["x", "y", "z"])
-    assert not {row["label"] for row in before} & {
-        row["label"] for row in run(Classification, tmp_path, TEXTS)
-    }
+    assert not {row["label"] for row in before} & {row["label"] for row in run(Classification, tmp_path, TEXTS)}
 
 
 def test_a_full_disk_leaves_nothing_behind(model, tmp_path, monkeypatch):
@@ -235,7 +211,7 @@ def test_a_full_disk_leaves_nothing_behind(model, tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(checkpoint.loading, "save_network", fill)
-    with pytest.raises(ModelError, match="is full. Run `sparkinfer cache prune`"):
+    with pytest.raises(ModelError, match=r"is full\. Run `sparkinfer cache prune`"):
         runner(Classification, model, {"cache_dir": tmp_path})
     assert not list(tmp_path.rglob("*.safetensors"))
 

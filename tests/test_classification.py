@@ -47,9 +47,7 @@ def test_packed_families_match_the_pipeline_on_texts_and_pairs(encoder, family):
 )
 def test_auto_honours_the_whole_configuration(encoder, family, config, backend):
     model = encoder(family, "sequence", **config)
-    assert_same_labels(
-        run(Classification, model, SHORT, on=backend), pipeline("text-classification", model)(SHORT)
-    )
+    assert_same_labels(run(Classification, model, SHORT, on=backend), pipeline("text-classification", model)(SHORT))
 
 
 @pytest.mark.parametrize("linear", [Linear, PrepackedLinear])

@@ -80,9 +80,7 @@ def numbers(spark, count, partitions):
 
 
 def texts(spark, partitions):
-    return spark.createDataFrame(
-        spark.sparkContext.parallelize([(t,) for t in SENTENCES], partitions), "text string"
-    )
+    return spark.createDataFrame(spark.sparkContext.parallelize([(t,) for t in SENTENCES], partitions), "text string")
 
 
 def test_each_task_runs_on_the_gpu_that_spark_gave_it(spark, doubling):
@@ -100,9 +98,7 @@ def test_each_task_runs_on_the_gpu_that_spark_gave_it(spark, doubling):
     assert metrics(udf).devices == {"cuda:0", "cuda:1"}
 
 
-def test_executors_that_cannot_see_the_drivers_files_build_one_engine_and_equal_torch(
-    spark, encoder, tmp_path, node
-):
+def test_executors_that_cannot_see_the_drivers_files_build_one_engine_and_equal_torch(spark, encoder, tmp_path, node):
     model = shutil.copytree(encoder("distilbert", "sequence"), tmp_path / "model")
     expected = run(Classification, model, SENTENCES)
     udf = classification_udf(model, backend="tensorrt", precision="float32", cache_dir=tmp_path / "cache")
@@ -117,9 +113,7 @@ def test_executors_that_cannot_see_the_drivers_files_build_one_engine_and_equal_
 
 
 def test_tasks_per_gpu_doubles_the_tasks_that_run_at_once(spark, tmp_path, caplog):
-    spark.range(16).withColumn("day", F.col("id") % 2).repartition(8).write.partitionBy("day").parquet(
-        f"{tmp_path}/t"
-    )
+    spark.range(16).withColumn("day", F.col("id") % 2).repartition(8).write.partitionBy("day").parquet(f"{tmp_path}/t")
 
     def most_at_once(tasks_per_gpu):
         folder = tmp_path / str(tasks_per_gpu)
@@ -137,9 +131,7 @@ def test_tasks_per_gpu_doubles_the_tasks_that_run_at_once(spark, tmp_path, caplo
             own.unlink()
             return count
 
-        return max(
-            collected(with_inference(spark.range(0, 8, 1, 8), "n", company(), tasks_per_gpu).select("n"))
-        )
+        return max(collected(with_inference(spark.range(0, 8, 1, 8), "n", company(), tasks_per_gpu).select("n")))
 
     assert most_at_once(None) == 4
     assert most_at_once(2) == (8 if SPARK_4 else 4)
@@ -178,15 +170,11 @@ def test_every_row_comes_out_once_when_an_executor_is_killed(spark, doubling, tm
             import psutil
 
             marker.touch()
-            executor = next(
-                p for p in psutil.Process().parents() if "CoarseGrainedExecutorBackend" in str(p.cmdline())
-            )
+            executor = next(p for p in psutil.Process().parents() if "CoarseGrainedExecutorBackend" in str(p.cmdline()))
             executor.send_signal(signal.SIGKILL)
         return x
 
     udf = tensorrt_udf(doubling, "array<float>")
     numbers(spark, 400, 8).select("id", udf(killing("x")).alias("y")).write.parquet(f"{tmp_path}/out")
     assert marker.exists()
-    assert sorted(map(tuple, spark.read.parquet(f"{tmp_path}/out").collect())) == [
-        (i, [2 * i, 2]) for i in range(400)
-    ]
+    assert sorted(map(tuple, spark.read.parquet(f"{tmp_path}/out").collect())) == [(i, [2 * i, 2]) for i in range(400)]

@@ -28,9 +28,7 @@ def test_the_model_runs_once_a_row_and_partitions_are_still_pruned(spark, encode
     assert caplog.text.count("tasks_per_gpu has no effect") == 1
 
     sizes = spark.range(100).withColumnRenamed("id", "size")
-    query = frame.where("day = 1 AND size(found) > 0").join(
-        F.broadcast(sizes), F.size("found") == F.col("size")
-    )
+    query = frame.where("day = 1 AND size(found) > 0").join(F.broadcast(sizes), F.size("found") == F.col("size"))
     assert query.select(F.explode("found")).collect()
     assert metrics(udf).rows == 7
     assert frame.count() == 14

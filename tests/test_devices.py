@@ -36,9 +36,7 @@ def test_an_address_that_cuda_cannot_reach_is_an_error(addresses, visible):
 def task(monkeypatch):
     def enter(addresses):
         resources = {"gpu": SimpleNamespace(addresses=addresses)} if addresses else {}
-        context = SimpleNamespace(
-            cpus=lambda: 3, resources=lambda: resources, getLocalProperty=lambda _: "0.25"
-        )
+        context = SimpleNamespace(cpus=lambda: 3, resources=lambda: resources, getLocalProperty=lambda _: "0.25")
         monkeypatch.setattr(devices.TaskContext, "get", lambda: context)
 
     monkeypatch.setattr(devices.os, "environ", {})
@@ -75,9 +73,7 @@ devices.TaskContext.get = lambda: SimpleNamespace(cpus=lambda: 1, resources=dict
 print(devices.task_placement(0).gpu, flush=True)
 input()
 """
-    workers = [
-        subprocess.Popen([sys.executable, "-c", program], stdin=-1, stdout=-1, text=True) for _ in range(2)
-    ]
+    workers = [subprocess.Popen([sys.executable, "-c", program], stdin=-1, stdout=-1, text=True) for _ in range(2)]
     gpus = sorted(worker.stdout.readline().strip() for worker in workers)
     for worker in workers:
         worker.communicate("\n")

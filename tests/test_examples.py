@@ -54,9 +54,7 @@ def launch(tmp_path):
     def launch(*arguments, master="local[1]", command=("spark-submit",), conf=None, env=None):
         settings = [f"--conf={name}={value}" for name, value in (SETTINGS | (conf or {})).items()]
         environment = os.environ | {
-            "PATH": os.pathsep.join(
-                [f"{tmp_path}/bin", str(Path(sys.executable).parent), os.environ["PATH"]]
-            ),
+            "PATH": os.pathsep.join([f"{tmp_path}/bin", str(Path(sys.executable).parent), os.environ["PATH"]]),
             "SPARK_HOME": pyspark.__path__[0],
             "PYSPARK_PYTHON": sys.executable,
         }
@@ -195,9 +193,7 @@ def test_the_tensorrt_job_labels_sentences_on_a_discovered_gpu(submit, encoder, 
         },
         env={"PYTHONPATH": str(double.FOLDER)},
     )
-    rows = [
-        json.loads(line) for f in (tmp_path / "out").glob("*.json") for line in f.read_bytes().splitlines()
-    ]
+    rows = [json.loads(line) for f in (tmp_path / "out").glob("*.json") for line in f.read_bytes().splitlines()]
     rows.sort(key=lambda row: TEXTS.index(row["text"]))
     assert_same_labels(rows, pipeline("text-classification", model)(TEXTS))
     assert f"{len(TEXTS)} rows in {len(TEXTS)} batches on cuda:1\n" in printed

@@ -54,15 +54,9 @@ def test_a_chat_template_is_applied_and_sampling_is_off_by_default(encoder, tmp_
     transformers.GenerationConfig(do_sample=True, temperature=9.0, eos_token_id=2).save_pretrained(model)
     texts, options = [f" {text[:30]} " for text in TEXTS], {"max_new_tokens": 8}
     chats = [[{"role": "user", "content": text}] for text in texts]
-    prompts = [
-        tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False) for chat in chats
-    ]
-    assert run(Generation, model, texts, options=options, on="ctranslate2") == continuations(
-        model, prompts, **options
-    )
-    assert run(Generation, model, texts, options=options, chat=False) == continuations(
-        model, texts, **options
-    )
+    prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False) for chat in chats]
+    assert run(Generation, model, texts, options=options, on="ctranslate2") == continuations(model, prompts, **options)
+    assert run(Generation, model, texts, options=options, chat=False) == continuations(model, texts, **options)
 
     encoded = runner(Generation, model, options).task.encode([[" ".join(SENTENCES)]])
     assert encoded.cut.all()
@@ -73,9 +67,7 @@ def test_a_chat_template_is_applied_and_sampling_is_off_by_default(encoder, tmp_
 
 def test_a_long_text_to_continue_keeps_its_end(encoder):
     task = runner(Generation, causal(encoder, "gpt2")).task
-    assert task.model.tokenizer.decode(task.encode([[" ".join(SENTENCES)]]).sequences.tolist())[0].endswith(
-        "heures."
-    )
+    assert task.model.tokenizer.decode(task.encode([[" ".join(SENTENCES)]]).sequences.tolist())[0].endswith("heures.")
 
 
 def test_an_encoder_decoder_generates_from_the_prompt(translator):

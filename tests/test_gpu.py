@@ -16,9 +16,7 @@ from tests.helpers import generate, run, runner
 
 pytestmark = pytest.mark.gpu
 
-TEXTS = [
-    f"{a} {b[: i % 40]}" for i, (a, b) in enumerate((a, b) for a in tiny.SENTENCES for b in tiny.SENTENCES)
-]
+TEXTS = [f"{a} {b[: i % 40]}" for i, (a, b) in enumerate((a, b) for a in tiny.SENTENCES for b in tiny.SENTENCES)]
 TASKS = {
     "sequence": (Classification, {"top_k": 3}, lambda row: sorted(s["score"] for s in row["scores"])),
     "token": (Ner, {"aggregation": "none"}, lambda row: [e["score"] for e in row]),
@@ -43,9 +41,7 @@ def numbers(head, model, texts, options=None, gpu=0):
 def assert_close(ours, expected, tolerance):
     same_size = [(a, b) for a, b in zip(ours, expected, strict=True) if len(a) == len(b)]
     assert len(same_size) >= 0.97 * len(ours)  # A random tagger has near ties with the label "O".
-    np.testing.assert_allclose(
-        *(np.concatenate(side) for side in zip(*same_size, strict=True)), atol=tolerance
-    )
+    np.testing.assert_allclose(*(np.concatenate(side) for side in zip(*same_size, strict=True)), atol=tolerance)
 
 
 @pytest.mark.parametrize("head", TASKS)

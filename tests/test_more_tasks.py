@@ -38,9 +38,7 @@ def test_zero_shot_matches_the_pipeline(encoder, family, keywords):
         on="packed",
         **keywords,
     )
-    for row, theirs in zip(
-        ours, pipeline("zero-shot-classification", model)(texts, LABELS, **keywords), strict=True
-    ):
+    for row, theirs in zip(ours, pipeline("zero-shot-classification", model)(texts, LABELS, **keywords), strict=True):
         ranked = [{"label": a, "score": b} for a, b in zip(theirs["labels"], theirs["scores"], strict=True)]
         assert_same_labels([row, *row["scores"]], [ranked[0], *ranked])
 
@@ -64,9 +62,7 @@ def test_zero_shot_refuses_what_it_cannot_do(encoder):
         runner(ZeroShot, encoder("bert", "sequence", labels=NLI), labels="sport")
 
 
-@pytest.mark.parametrize(
-    "config", [{}, {"sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity"}]
-)
+@pytest.mark.parametrize("config", [{}, {"sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity"}])
 def test_rerank_matches_the_cross_encoder(encoder, config):
     model = encoder("bert", "sequence", labels=["relevance"], **config)
     queries, documents = SENTENCES[:4], [*SENTENCES[4:7], LONG]
@@ -85,18 +81,14 @@ def answer(tokenizer, network, question, context):
         output = network(torch.tensor([window.ids]), token_type_ids=torch.tensor([window.type_ids]))
         own = [i for i, text in enumerate(window.sequence_ids) if text == 1]
         starts, ends = (dict(zip(own, x[0, [0, *own]].softmax(0)[1:], strict=True)) for x in output[:2])
-        spans = sorted(
-            ((starts[a] * ends[b], a, b) for a in own for b in own if 0 <= b - a < 15), reverse=True
-        )
+        spans = sorted(((starts[a] * ends[b], a, b) for a in own for b in own if 0 <= b - a < 15), reverse=True)
         for score, a, b in spans[:12]:
             start, end = (window.word_to_chars(window.word_ids[i], 1)[side] for side, i in enumerate((a, b)))
             found.setdefault(context[start:end].lower(), [0, start, end])[0] += float(score)
     return max(found.values())
 
 
-@pytest.mark.parametrize(
-    ("family", "backend"), [("bert", "packed"), ("electra", "transformers"), ("bert", "onnx")]
-)
+@pytest.mark.parametrize(("family", "backend"), [("bert", "packed"), ("electra", "transformers"), ("bert", "onnx")])
 def test_answers_come_from_the_best_span_of_any_window(encoder, family, backend):
     model = encoder(family, "span")
     contexts = [*SENTENCES[:3], "a , . ! ( ) - ; 3 ? & ' " * 4 + "北 京 和 上 海 " * 3]
@@ -119,9 +111,7 @@ def test_answers_come_from_the_best_span_of_any_window(encoder, family, backend)
 
 def test_a_real_model_answers_from_beyond_the_first_window(hub):
     context = "It rained all week. " * 100 + "The bridge was designed by Ada Wojciechowska in 1931."
-    row, null = run(
-        QuestionAnswering, hub(SQUAD), ["Who designed the bridge?"] * 2, [context, None], on="packed"
-    )
+    row, null = run(QuestionAnswering, hub(SQUAD), ["Who designed the bridge?"] * 2, [context, None], on="packed")
     assert (row["answer"], row["start"]) == ("Ada Wojciechowska", context.index("Ada"))
     assert null == dict.fromkeys(row)
 
@@ -145,16 +135,11 @@ def test_chunks_fit_and_cover_the_text(encoder, family, overlap):
         runner(Chunking, model, max_tokens=24, overlap=overlap),
     )
 
-    @given(
-        st.lists(st.sampled_from([*SENTENCES, " ", "\n\n\n", "x" * 70, "😀"]), min_size=1, max_size=12).map(
-            "".join
-        )
-    )
+    @given(st.lists(st.sampled_from([*SENTENCES, " ", "\n\n\n", "x" * 70, "😀"]), min_size=1, max_size=12).map("".join))
     def check(text):
         chunks = ours.run([text]).to_pylist()[0]
         assert all(
-            c["text"] == text[c["start"] : c["end"]] and len(tokenizer(c["text"]).input_ids) <= 24
-            for c in chunks
+            c["text"] == text[c["start"] : c["end"]] and len(tokenizer(c["text"]).input_ids) <= 24 for c in chunks
         )
         covered = {i for c in chunks for i in range(c["start"], c["end"])}
         assert all(i in covered or character.isspace() for i, character in enumerate(text))

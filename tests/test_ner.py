@@ -79,12 +79,8 @@ def test_offsets_always_cut_the_original_text(encoder, family):
 @given(st.lists(st.lists(st.booleans(), max_size=90), min_size=1, max_size=4), st.integers(1, 24))
 def test_windows_label_every_token_exactly_once(rows, room):
     tokens = Sequences.of([[0] * len(row) for row in rows])
-    windows, skipped, kept = overlapping_windows(
-        tokens, np.array([b for row in rows for b in row], bool), room
-    )
-    labelled = [
-        t for start, n in zip(windows.starts + skipped, kept, strict=True) for t in range(start, start + n)
-    ]
+    windows, skipped, kept = overlapping_windows(tokens, np.array([b for row in rows for b in row], bool), room)
+    labelled = [t for start, n in zip(windows.starts + skipped, kept, strict=True) for t in range(start, start + n)]
     assert labelled == list(range(len(tokens.ids)))
     assert (windows.lengths <= room).all()
     assert (skipped >= 0).all()

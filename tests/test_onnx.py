@@ -38,18 +38,12 @@ def test_pooling_is_inside_the_graph(encoder, tmp_path, mode):
     assert_matches(model, "onnx", on="onnx")
 
 
-@pytest.mark.parametrize(
-    ("precision", "kind"), [("float16", "FLOAT16"), ("bfloat16", "BFLOAT16"), ("auto", "FLOAT")]
-)
+@pytest.mark.parametrize(("precision", "kind"), [("float16", "FLOAT16"), ("bfloat16", "BFLOAT16"), ("auto", "FLOAT")])
 def test_the_export_has_the_precision_asked_for_and_float32_outputs(encoder, tmp_path, precision, kind):
-    graph = onnx.load(
-        export_onnx(encoder("bert", "sequence"), tmp_path / "m.onnx", precision=precision)
-    ).graph
+    graph = onnx.load(export_onnx(encoder("bert", "sequence"), tmp_path / "m.onnx", precision=precision)).graph
     assert {t.data_type for t in graph.initializer if len(t.dims) == 2} == {getattr(onnx.TensorProto, kind)}
     assert [t.type.tensor_type.elem_type for t in graph.output] == [onnx.TensorProto.FLOAT]
-    assert {tuple(d.dim_param for d in t.type.tensor_type.shape.dim) for t in graph.input} == {
-        ("batch", "length")
-    }
+    assert {tuple(d.dim_param for d in t.type.tensor_type.shape.dim) for t in graph.input} == {("batch", "length")}
 
 
 @pytest.mark.parametrize("shape", [None, (2, 48)])
@@ -90,9 +84,7 @@ def test_a_model_that_generates_text_is_refused(translator, backend):
         runner(Translation, translator("marian"), {"backend": backend})
 
 
-@pytest.mark.parametrize(
-    ("content", "message"), [(None, "missing or empty"), (b"\xff" * 9, "not a whole ONNX")]
-)
+@pytest.mark.parametrize(("content", "message"), [(None, "missing or empty"), (b"\xff" * 9, "not a whole ONNX")])
 def test_a_bad_file_is_refused_on_the_driver(encoder, tmp_path, content, message):
     if content:
         (tmp_path / "m.onnx").write_bytes(content)

@@ -25,9 +25,7 @@ def test_no_sentence_is_dropped(german):
 
 
 def test_a_pair_that_t5_lacks_is_refused_with_its_pairs(hub):
-    with pytest.raises(
-        OptionError, match="not translate into 'es'. The model's pairs are en-de, en-fr, en-ro"
-    ):
+    with pytest.raises(OptionError, match=r"not translate into 'es'\. The model's pairs are en-de, en-fr, en-ro"):
         runner(Translation, hub(T5), source_lang="en", target_lang="es")
 
 

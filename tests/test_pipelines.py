@@ -39,9 +39,7 @@ def vision(tmp_path_factory):
     shape = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
     config = transformers.ViTConfig(image_size=32, num_labels=4, **shape)
     randomize(transformers.ViTForImageClassification(config)).save_pretrained(folder)
-    (folder / "preprocessor_config.json").write_text(
-        '{"image_processor_type": "ViTImageProcessor", "size": 32}'
-    )
+    (folder / "preprocessor_config.json").write_text('{"image_processor_type": "ViTImageProcessor", "size": 32}')
     return folder
 
 
@@ -51,9 +49,7 @@ def test_images_come_from_binary_files_and_bad_ones_fail_alone(spark, vision, tm
     for i, content in enumerate(files):
         (tmp_path / f"{i}.png").write_bytes(content)
     udf = pipeline_udf("image-classification", vision, parameters={"top_k": 2}, on_error="report")
-    rows = collected(
-        spark.read.format("binaryFile").load(str(tmp_path)).orderBy("path").select(udf("content"))
-    )
+    rows = collected(spark.read.format("binaryFile").load(str(tmp_path)).orderBy("path").select(udf("content")))
     for row, content in zip(rows, files[:2], strict=False):
         assert_same_labels(
             row["result"], pipeline("image-classification", vision)(Image.open(io.BytesIO(content)), top_k=2)
@@ -63,7 +59,7 @@ def test_images_come_from_binary_files_and_bad_ones_fail_alone(spark, vision, tm
 
 
 def test_a_task_without_a_built_in_schema_needs_one(spark, vision):
-    with pytest.raises(OptionError, match="no built-in schema for 'image-feature-extraction'. Pass schema="):
+    with pytest.raises(OptionError, match=r"no built-in schema for 'image-feature-extraction'\. Pass schema="):
         pipeline_udf("image-feature-extraction", vision)
     udf = pipeline_udf("image-feature-extraction", vision, "array<array<array<float>>>")
     reference = pipeline("image-feature-extraction", vision)
@@ -91,9 +87,7 @@ def test_audio_is_decoded_and_resampled(tmp_path):
     for tone in tones:
         soundfile.write(file := io.BytesIO(), np.stack([tone, tone], 1), len(tone) * 2, "FLOAT", format="WAV")
         files.append(file.getvalue())
-    same_rate, resampled, bad = results(
-        pipeline_udf("audio-classification", tmp_path, on_error="null"), [*files, b"?"]
-    )
+    same_rate, resampled, bad = results(pipeline_udf("audio-classification", tmp_path, on_error="null"), [*files, b"?"])
     expected = pipeline("audio-classification", tmp_path)(tones[0])
     assert_same_labels(same_rate, expected)
     assert_same_labels(resampled, expected, 0.02)
@@ -105,13 +99,9 @@ def test_a_text_pipeline_matches_and_reports_a_row_that_it_refuses(encoder, tmp_
     tokenizer = transformers.AutoTokenizer.from_pretrained(model, mask_token="[UNK]")
     reference = pipeline("fill-mask", model, tokenizer=tokenizer, top_k=2)
     texts = ["The [UNK] opens.", "Who wrote the [UNK] at nine?"]
-    *rows, unmasked, blank = results(
-        pipeline_udf("fill-mask", reference, on_error="report"), [*texts, "Zebras.", " "]
-    )
+    *rows, unmasked, blank = results(pipeline_udf("fill-mask", reference, on_error="report"), [*texts, "Zebras.", " "])
     for row, expected in zip(rows, map(reference, texts), strict=True):
-        assert row["result"] == [
-            item | {"score": pytest.approx(item["score"], abs=1e-4)} for item in expected
-        ]
+        assert row["result"] == [item | {"score": pytest.approx(item["score"], abs=1e-4)} for item in expected]
     assert "No mask_token" in unmasked["error"]
     assert blank["result"] is None
 
@@ -134,9 +124,7 @@ def test_a_pipelines_task_settings_carry_over_but_not_its_batch_size(encoder):
     assert_same_entities(results(udf), tagger(TEXTS))
     assert (udf.model_info["backend"], udf.model_info["options"]["batch_size"]) == ("packed", None)
     assert ner_udf(tagger, "max").model_info["options"]["aggregation"] == "max"
-    classifier = pipeline(
-        "text-classification", encoder("bert", "sequence"), top_k=None, function_to_apply="none"
-    )
+    classifier = pipeline("text-classification", encoder("bert", "sequence"), top_k=None, function_to_apply="none")
     for row, expected in zip(results(classification_udf(classifier)), classifier(TEXTS), strict=True):
         assert_same_labels(row["scores"], expected)
 

@@ -129,14 +129,10 @@ def test_a_failing_row_costs_only_itself(classifier, monkeypatch, caplog, on_err
     bad = poison(monkeypatch, ours, IndexError("boom")) * 2
     results = ours.run(TEXTS * 2).to_pylist()
     if on_error == "report":
-        assert [row["error"] for row in results] == [
-            "The model raised IndexError('boom')." if b else None for b in bad
-        ]
+        assert [row["error"] for row in results] == ["The model raised IndexError('boom')." if b else None for b in bad]
         results = [row["result"] for row in results]
     assert [row["label"] is None for row in results] == bad
-    assert_same_labels(
-        *([row for row, b in zip(side, bad, strict=True) if not b] for side in (results, clean)), 1e-5
-    )
+    assert_same_labels(*([row for row, b in zip(side, bad, strict=True) if not b] for side in (results, clean)), 1e-5)
     assert ours.counters.failures == sum(bad) > 0
     assert caplog.text.count("Some rows failed") == 1
 
@@ -164,9 +160,7 @@ def test_another_librarys_error_does_not_quote_the_text(encoder, monkeypatch, st
     assert "Zebras" not in "".join(traceback.format_exception(raised.value, limit=0))
 
 
-@pytest.mark.parametrize(
-    "error", [RuntimeError("CUDA error: device lost"), DeviceError("lost"), MemoryError()]
-)
+@pytest.mark.parametrize("error", [RuntimeError("CUDA error: device lost"), DeviceError("lost"), MemoryError()])
 def test_a_fault_that_is_not_a_rows_always_fails_the_task(classifier, monkeypatch, error):
     def fault(batch):
         raise error
@@ -177,9 +171,7 @@ def test_a_fault_that_is_not_a_rows_always_fails_the_task(classifier, monkeypatc
 
 
 def test_a_model_that_gives_only_nan_fails_the_task(classifier, monkeypatch):
-    monkeypatch.setattr(
-        PackedEncoder, "start", lambda _, batch: lambda: np.full((len(batch), 3), np.nan, "f")
-    )
+    monkeypatch.setattr(PackedEncoder, "start", lambda _, batch: lambda: np.full((len(batch), 3), np.nan, "f"))
     with pytest.raises(ModelError, match="even for a known-good row"):
         classifier(on_error="null").run(TEXTS)
 

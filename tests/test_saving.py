@@ -49,9 +49,7 @@ def store(tmp_path_factory):
 def log_transformers(folder, name, task, **keywords):
     """The flavor's own files, written by its own code."""
     auto = (
-        transformers.AutoModelForSeq2SeqLM
-        if "translation" in task
-        else transformers.AutoModelForSequenceClassification
+        transformers.AutoModelForSeq2SeqLM if "translation" in task else transformers.AutoModelForSequenceClassification
     )
     parts = {
         "model": auto.from_pretrained(folder),
@@ -110,24 +108,18 @@ def test_the_sentence_transformers_flavor_keeps_its_pooling(store, encoder, tmp_
 
 
 @pytest.mark.parametrize("task", ["ner", "classification", "embedding", "translation"])
-def test_a_logged_udf_gives_the_same_structured_results(
-    spark, store, encoder, translator, tmp_path, monkeypatch, task
-):
+def test_a_logged_udf_gives_the_same_structured_results(spark, store, encoder, translator, tmp_path, monkeypatch, task):
     udf = {
         "ner": lambda: ner_udf(encoder("bert", "token"), "simple"),
         "classification": lambda: classification_udf(encoder("bert", "sequence"), top_k=2),
-        "embedding": lambda: embedding_udf(
-            saved(tmp_path / "m", encoder("bert", "embedding"), "max"), "Who: "
-        ),
+        "embedding": lambda: embedding_udf(saved(tmp_path / "m", encoder("bert", "embedding"), "max"), "Who: "),
         "translation": lambda: translation_udf(translator("marian"), num_beams=2),
     }[task]()
     uri = log_model(udf, task, registered_model_name=task).model_uri
     monkeypatch.setenv("TRANSFORMERS_CACHE", str(tmp_path / "empty"))
     texts = [*TEXTS, "", None]
     expected = results(udf, texts)
-    assert list(mlflow.pyfunc.load_model(uri).predict(pd.DataFrame({"text": texts}))["result"]) == rounded(
-        expected
-    )
+    assert list(mlflow.pyfunc.load_model(uri).predict(pd.DataFrame({"text": texts}))["result"]) == rounded(expected)
     for name in (uri, f"models:/{task}/1"):
         assert results(getattr(sparkinfer, f"{task}_udf")(name), texts) == rounded(expected)
     frame = spark.createDataFrame([(text,) for text in texts], "text string")

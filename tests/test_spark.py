@@ -126,9 +126,7 @@ def test_the_pandas_path_gives_the_same_results(texts, udfs, monkeypatch):
 
 def test_streaming_restarts_from_its_checkpoint(spark, udfs, tmp_path):
     for batch in (SENTENCES[:2], SENTENCES[2:5]):
-        spark.createDataFrame([(t,) for t in batch], "text string").write.mode("append").parquet(
-            f"{tmp_path}/in"
-        )
+        spark.createDataFrame([(t,) for t in batch], "text string").write.mode("append").parquet(f"{tmp_path}/in")
         stream = spark.readStream.schema("text string").parquet(f"{tmp_path}/in")
         writer = sparkinfer.with_inference(stream, "french", udfs["translation"]("text")).writeStream
         query = writer.trigger(availableNow=True).option("checkpointLocation", f"{tmp_path}/state")
@@ -138,17 +136,13 @@ def test_streaming_restarts_from_its_checkpoint(spark, udfs, tmp_path):
     assert written == sorted(zip(SENTENCES, expected, strict=False))
 
 
-@pytest.mark.parametrize(
-    ("name", "unwanted"), [("ner", {"transformers"}), ("translation", {"transformers", "torch"})]
-)
+@pytest.mark.parametrize(("name", "unwanted"), [("ner", {"transformers"}), ("translation", {"transformers", "torch"})])
 def test_workers_on_the_tuned_paths_import_no_more_than_they_need(udfs, name, unwanted):
     program = (
         "import pickle, sys; from sparkinfer.runner.runner import Placement, Runner;"
         "Runner(pickle.load(sys.stdin.buffer), Placement()).run(['Good.']); print(*sys.modules)"
     )
-    done = subprocess.run(
-        [sys.executable, "-c", program], input=cloudpickle.dumps(udfs[name].job), capture_output=True
-    )
+    done = subprocess.run([sys.executable, "-c", program], input=cloudpickle.dumps(udfs[name].job), capture_output=True)
     assert done.returncode == 0, done.stderr
     assert not {*unwanted, "pyspark"} & set(done.stdout.decode().split())
 

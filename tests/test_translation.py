@@ -28,9 +28,7 @@ EN_DE = {"source_lang": "en", "target_lang": "de"}
         ("pegasus", {}, {"prefix": "Say: "}, "Say: ", {}),
     ],
 )
-def test_each_family_matches_generate_on_both_backends(
-    translator, beams, family, keywords, ours, prefix, reference
-):
+def test_each_family_matches_generate_on_both_backends(translator, beams, family, keywords, ours, prefix, reference):
     model = translator(family, **keywords)
     settings = {"num_beams": beams, "early_stopping": beams > 1}
     expected = generate(model, [prefix + text for text in TEXTS], **reference, **settings)
@@ -88,9 +86,7 @@ def test_line_breaks_are_kept_and_a_shared_sentence_is_translated_once(translato
     from sparkinfer.backends.ctranslate2.backend import CTranslate2
 
     start = CTranslate2.start
-    monkeypatch.setattr(
-        CTranslate2, "start", lambda self, batch: sizes.append(len(batch)) or start(self, batch)
-    )
+    monkeypatch.setattr(CTranslate2, "start", lambda self, batch: sizes.append(len(batch)) or start(self, batch))
     assert ours.run(texts).to_pylist() == [f"\n{a} {b}\r\n\r\n  {a}\n", b]
     assert sizes == [2]
 
@@ -100,9 +96,7 @@ def test_the_source_language_may_be_a_column(translator):
     english, french = (run(Translation, model, TEXTS, source_lang=s, target_lang="de") for s in ("en", "fr"))
     row = next(i for i in range(len(TEXTS)) if english[i] != french[i])
     languages = ["en", "fra_Latn", "FR", "de", None, "tlh", "my secret text"]
-    rows = run(
-        Translation, model, [TEXTS[row]] * 7, languages, options={"on_error": "report"}, target_lang="de"
-    )
+    rows = run(Translation, model, [TEXTS[row]] * 7, languages, options={"on_error": "report"}, target_lang="de")
     assert [r["result"] for r in rows] == [
         english[row],
         french[row],
@@ -154,9 +148,7 @@ def test_an_overlong_sentence_is_split_further_and_loses_nothing(translator):
     task = runner(Translation, translator("marian"), {"max_length": 20}).task
     encoded = task.encode([[text]])
     assert encoded.sequences.lengths.max() <= 20
-    assert "".join(text[slice(*piece.span)] for piece in encoded.state.pieces).replace(
-        " ", ""
-    ) == text.replace(" ", "")
+    assert "".join(text[slice(*piece.span)] for piece in encoded.state.pieces).replace(" ", "") == text.replace(" ", "")
     assert not encoded.cut.any()
     with pytest.raises(RowError, match="too many for a window of 20"):
         run(Translation, translator("marian"), [text], options={"max_length": 20, "long_text": "error"})
@@ -169,11 +161,7 @@ def test_output_that_reaches_the_limit_is_reported_as_cut(hub, backend):
     assert [row["truncated"] for row in rows] == [False, True]
 
 
-@given(
-    st.lists(st.sampled_from([*'a.!? \n\r"。北😀\x00', "Dr. ", "The end. ", "x" * 9000]), max_size=30).map(
-        "".join
-    )
-)
+@given(st.lists(st.sampled_from([*'a.!? \n\r"。北😀\x00', "Dr. ", "The end. ", "x" * 9000]), max_size=30).map("".join))
 def test_splitting_loses_no_character(text):
     sentences = split_sentences(text, "en")
     pieces = [piece for span in sentences for piece in split_evenly(text, span, 3)]

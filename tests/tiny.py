@@ -53,9 +53,7 @@ def wordpiece(types):
     pieces = {word[i : i + 3] for word in re.findall("[a-zA-Zа-яА-Я]+", text) for i in range(0, len(word), 3)}
     pieces = sorted((pieces | set(text)) - {" "})
     vocabulary = [*specials.values(), *pieces, *(f"##{piece}" for piece in pieces)]
-    backend = tokenizers.Tokenizer(
-        models.WordPiece({t: i for i, t in enumerate(vocabulary)}, unk_token="[UNK]")
-    )
+    backend = tokenizers.Tokenizer(models.WordPiece({t: i for i, t in enumerate(vocabulary)}, unk_token="[UNK]"))
     backend.normalizer = normalizers.BertNormalizer(lowercase=False)
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     backend.decoder = decoders.WordPiece()
@@ -109,9 +107,7 @@ def randomize(network, scale=0.15):
 def encoder(folder: Path, family, head, labels=None, **config):
     kind = _TOKENIZER_OF.get(family)
     tokenizer = roberta_style(kind) if kind else wordpiece(types=family != "distilbert")
-    labels = labels or (
-        NER_LABELS if head == "token" else ["no", "maybe", "yes"][: 2 if head == "span" else 3]
-    )
+    labels = labels or (NER_LABELS if head == "token" else ["no", "maybe", "yes"][: 2 if head == "span" else 3])
     shape = {
         "vocab_size": len(tokenizer),
         "hidden_size": 32,
@@ -137,9 +133,7 @@ def translator(folder: Path, family, targets=(), **generation):
     ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id, "vocab_size": size}
     start = tokenizer.pad_token_id if family in ("t5", "marian", "pegasus") else tokenizer.eos_token_id
     if family == "t5":
-        pairs = {
-            f"translation_{a}_to_{b}": {"prefix": f"{a} to {b}: "} for a, b in [("en", "de"), ("fr", "de")]
-        }
+        pairs = {f"translation_{a}_to_{b}": {"prefix": f"{a} to {b}: "} for a, b in [("en", "de"), ("fr", "de")]}
         shape = {"d_kv": 16, "d_ff": 48, "num_layers": 2, "num_heads": 2, "task_specific_params": pairs}
     else:
         sides = {"layers": 2, "attention_heads": 2, "ffn_dim": 48}
@@ -158,9 +152,7 @@ def translator(folder: Path, family, targets=(), **generation):
     last = last or decoder.layers[-1].final_layer_norm
     last.weight.data *= torch.tensor([2.0, -2.0]).repeat(16)
     for name, weight in network.named_parameters():
-        weight.data *= (
-            0.1 if name.endswith(".bias") else 2 if "encoder_attn" in name and weight.ndim == 2 else 1
-        )
+        weight.data *= 0.1 if name.endswith(".bias") else 2 if "encoder_attn" in name and weight.ndim == 2 else 1
     # So that some outputs end early, and none holds a special token.
     end = network.lm_head.weight.data[tokenizer.eos_token_id]
     if family == "t5":
@@ -202,18 +194,14 @@ def _translator_tokenizer(folder, family, targets):
             target_lang="roa" if targets else "fr",
         )
     if family == "m2m_100":
-        vocabulary.write_text(
-            json.dumps({t: i for i, t in enumerate(["<s>", "<pad>", "</s>", "<unk>", *own])})
-        )
+        vocabulary.write_text(json.dumps({t: i for i, t in enumerate(["<s>", "<pad>", "</s>", "<unk>", *own])}))
         return transformers.M2M100Tokenizer(str(vocabulary), str(pieces))
     name = {"nllb": "NllbTokenizer", "mbart": "MBartTokenizer", "mbart50": "MBart50Tokenizer"}[family]
     codes = {"additional_special_tokens": ["deu_Latn", "eng_Latn", "fra_Latn"]} if family == "nllb" else {}
     return getattr(transformers, name).from_pretrained(folder, **codes)
 
 
-def users_onnx(
-    folder: Path, model, head, names=("input_ids", "attention_mask"), shape=None, dtype=torch.int64
-):
+def users_onnx(folder: Path, model, head, names=("input_ids", "attention_mask"), shape=None, dtype=torch.int64):
     """An export as users make it by hand. `shape` fixes the batch size and the length."""
 
     class Plain(torch.nn.Module):

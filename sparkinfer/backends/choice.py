@@ -48,9 +48,7 @@ def choose(setup: Setup, key: str, options: Options, cache: Cache) -> Choice:
         reason = families.obstacle(setup.model.card)
         choice = Choice("transformers" if reason else "packed", {}, reason)
     if options.backend == "ctranslate2" and choice.reason:
-        raise OptionError(
-            f"CTranslate2 cannot run this model as asked: {choice.reason}. Pass backend='auto'."
-        )
+        raise OptionError(f"CTranslate2 cannot run this model as asked: {choice.reason}. Pass backend='auto'.")
     return choice
 
 
@@ -82,9 +80,7 @@ def load(name: str, setup: Setup, required: bool) -> Backend:
         except DeviceError as error:
             if required:
                 raise
-            warn_once(
-                str(error), f"{error} Running the slower transformers model on {setup.placement.device}."
-            )
+            warn_once(str(error), f"{error} Running the slower transformers model on {setup.placement.device}.")
     from sparkinfer.backends.transformers import TransformersEncoder, TransformersGenerator
 
     return TransformersGenerator(setup) if setup.model.card.head == "text" else TransformersEncoder(setup)
@@ -110,14 +106,10 @@ def _graph(setup: Setup, key: str, options: Options, cache: Cache) -> Choice:
     name: str = options.backend
     if options.engine and name == "auto":
         name = "onnx" if graphs.is_onnx(options.engine) else "tensorrt"
-    if name not in ("onnx", "tensorrt") or (
-        name == "onnx" and options.engine and not graphs.is_onnx(options.engine)
-    ):
+    if name not in ("onnx", "tensorrt") or (name == "onnx" and options.engine and not graphs.is_onnx(options.engine)):
         raise OptionError(f"backend={name!r} cannot run {options.engine}. Leave backend out.")
     if setup.model.card.head == "text":
-        raise OptionError(
-            f"The {name} backend runs encoders, and this model generates text. Pass backend='auto'."
-        )
+        raise OptionError(f"The {name} backend runs encoders, and this model generates text. Pass backend='auto'.")
     if name == "tensorrt" and options.device in ("cpu", -1):
         raise OptionError("TensorRT runs only on a GPU. Leave device out, or pass backend='onnx'.")
     if options.engine:

@@ -34,9 +34,7 @@ class GraphBackend(Backend):
     def __init__(self, setup: Setup, inputs: Sequence[str], widths: Sequence[tuple[int, int]]) -> None:
         """`widths` are the ranges of sequence lengths that the graph takes."""
         self._setup, self._card = setup, setup.model.card
-        roles = (
-            ["input_ids"] if len(inputs) == 1 else [_ROLES.get(name.partition(":")[0], "") for name in inputs]
-        )
+        roles = ["input_ids"] if len(inputs) == 1 else [_ROLES.get(name.partition(":")[0], "") for name in inputs]
         if not all(roles) or "input_ids" not in roles:
             raise EngineError(
                 f"The engine's inputs are {list(inputs)}. Export it with input_ids and, optionally, "
@@ -77,9 +75,7 @@ class GraphBackend(Backend):
         nearest = min(distances, default=float("inf"))
         if nearest > probe.TOLERANCES.get(self.precision, _USER_TOLERANCE):
             found = (
-                f"are {nearest:.0%} away from"
-                if np.isfinite(nearest)
-                else "are not finite, or differ in shape from"
+                f"are {nearest:.0%} away from" if np.isfinite(nearest) else "are not finite, or differ in shape from"
             )
             fix = (
                 "Pass the model that the engine was built from, or build the engine again."
@@ -136,9 +132,7 @@ class GraphBackend(Backend):
         readers = [named(name) for name, values in outputs.items() if values.ndim == 2 + self._card.per_token]
         if self._card.head == "embedding":
             width = self._card.config.get("hidden_size") or self._card.config.get("dim")
-            readers += [
-                self._pooling(name) for name, v in outputs.items() if v.ndim == 3 and v.shape[2] == width
-            ]
+            readers += [self._pooling(name) for name, v in outputs.items() if v.ndim == 3 and v.shape[2] == width]
         return readers
 
     def _pooling(self, name: str) -> _Reader:
@@ -148,6 +142,4 @@ class GraphBackend(Backend):
         from sparkinfer.backends.pooling import Pooler
 
         pooler = Pooler(self._setup).requires_grad_(False)
-        return lambda arrays, mask: pooler.forward(
-            torch.from_numpy(arrays[name]), torch.from_numpy(mask)
-        ).numpy()
+        return lambda arrays, mask: pooler.forward(torch.from_numpy(arrays[name]), torch.from_numpy(mask)).numpy()

@@ -40,9 +40,7 @@ class PipelineBackend(TorchBackend):
             "audio": self._read_audio,
         }
         inputs, parameters = list(map(readers[self._medium], batch.values)), self._parameters
-        if self._medium == "audio" and len(inputs[0]) > getattr(
-            self._pipeline.feature_extractor, "n_samples", np.inf
-        ):
+        if self._medium == "audio" and len(inputs[0]) > getattr(self._pipeline.feature_extractor, "n_samples", np.inf):
             parameters = {"return_timestamps": True, **parameters}  # Whisper needs this beyond 30 seconds.
         try:
             with quiet():
@@ -57,9 +55,7 @@ class PipelineBackend(TorchBackend):
             quotes = self._medium == "text" and any(
                 len(word) > 3 and word in message for word in " ".join(inputs).split()
             )
-            raise RowError(
-                f"The pipeline raised {type(error).__name__}. {'' if quotes else message}"
-            ) from None
+            raise RowError(f"The pipeline raised {type(error).__name__}. {'' if quotes else message}") from None
         return lambda: np.fromiter(map(_plain, outputs), object)
 
     def _read_audio(self, content: bytes) -> Any:
@@ -67,15 +63,11 @@ class PipelineBackend(TorchBackend):
             import soundfile
             import soxr
         except ImportError as error:
-            raise DeviceError(
-                "Audio needs soundfile and soxr. Install sparkinfer's `media` extra."
-            ) from error
+            raise DeviceError("Audio needs soundfile and soxr. Install sparkinfer's `media` extra.") from error
         try:
             with soundfile.SoundFile(io.BytesIO(content)) as file:
                 if file.frames > MOST_AUDIO_SECONDS * file.samplerate:
-                    raise RowError(
-                        f"The recording is longer than the limit of {MOST_AUDIO_SECONDS // 3600} hours."
-                    )
+                    raise RowError(f"The recording is longer than the limit of {MOST_AUDIO_SECONDS // 3600} hours.")
                 samples, rate = file.read(dtype="float32", always_2d=True).mean(axis=1), file.samplerate
         except soundfile.SoundFileError:
             raise RowError("The bytes are not WAV, FLAC, Ogg or MP3 audio.") from None

@@ -22,10 +22,7 @@ TOLERANCES = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.1}
 def probe_batch(model: Model, window: int, pair: bool) -> Sequences:
     """Sequences of several lengths, longest first. With `pair`, the later half of each is typed as a second text."""
     before, after = model.card.tokenizer.single.specials
-    rows = [
-        before + ids[: window - len(before + after)] + after
-        for ids in model.tokenizer.encode(_TEXTS).tolist()
-    ]
+    rows = [before + ids[: window - len(before + after)] + after for ids in model.tokenizer.encode(_TEXTS).tolist()]
     rows.sort(key=len, reverse=True)
     batch = Sequences.of(rows)
     template = model.card.tokenizer.pair

@@ -24,9 +24,7 @@ class PaddedNetwork(nn.Module):
         self._spans = model.card.head == "span"
         self.pooler = Pooler(setup) if model.card.head == "embedding" else None
 
-    def forward(
-        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
-    ) -> Tensor:
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None) -> Tensor:
         types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
         outputs = self.network(input_ids=input_ids, attention_mask=attention_mask, **types)
         first: Tensor = torch.stack(outputs[:2], dim=-1) if self._spans else outputs[0]
@@ -61,9 +59,7 @@ class TransformersGenerator(TorchBackend):
         model = setup.model
         self._pad_id, self._causal = model.card.pad_id, model.card.is_causal
         self._ends = np.atleast_1d(setup.settings.get("eos_token_id", -1))
-        self._network = load_network(model.folder, "text", model.trust_remote_code, self.dtype).to(
-            self.device
-        )
+        self._network = load_network(model.folder, "text", model.trust_remote_code, self.dtype).to(self.device)
         with quiet():
             # Passed to generate instead, settings that equal transformers' defaults would lose to the model's.
             self._network.generation_config = transformers.GenerationConfig(

@@ -34,9 +34,7 @@ def write_folder(model: str, folder: str, task: str | None, overwrite: bool, opt
     click.echo(f"Wrote {target}. Copy it to the cluster, and pass it as the model.")
 
 
-def write_file(
-    make: Callable[..., Path], model: str, file: str, overwrite: bool, options: dict[str, Any]
-) -> None:
+def write_file(make: Callable[..., Path], model: str, file: str, overwrite: bool, options: dict[str, Any]) -> None:
     target = as_path(file)
     if target.is_dir():
         raise click.ClickException(f"{target} is a folder. Name the file to write.")
@@ -59,6 +57,4 @@ def _check_replaceable(target: Path, model: str, overwrite: bool) -> None:
     if as_path(model).exists() and as_path(model).resolve().is_relative_to(target.resolve()):
         raise click.ClickException(f"{target} is, or holds, the model. Write somewhere else.")
     if not overwrite:
-        raise click.ClickException(
-            f"{target} exists. Write somewhere else, or pass --overwrite to replace it."
-        )
+        raise click.ClickException(f"{target} exists. Write somewhere else, or pass --overwrite to replace it.")

@@ -45,9 +45,7 @@ def _add_verb(name: str, verb: Verb) -> None:
         flags.READING,
         flags.MODEL,
         *(flags.OF_TASKS[flag] for flag in verb.flags),
-        click.option(
-            "--result-column", default=verb.result_column, show_default=True, help="The new column."
-        ),
+        click.option("--result-column", default=verb.result_column, show_default=True, help="The new column."),
         flags.WRITING,
         flags.RUNNING,
         flags.SPARK,
@@ -74,9 +72,7 @@ def _tried(name: str, kind: Any, what: str) -> flags.Flag:
 @_tried("precision", click.Choice(get_args(Precision)), "Likewise.")
 @_tried("batch-size", POSITIVE, "Likewise.")
 @flags.SPARK
-def tune(
-    model: str, task: str | None, sample: int, master: str | None, conf: dict[str, str], **values: Any
-) -> None:
+def tune(model: str, task: str | None, sample: int, master: str | None, conf: dict[str, str], **values: Any) -> None:
     """Find the fastest options that agree with float32."""
     from sparkinfer.cli import tuning
     from sparkinfer.cli.reading import Input
@@ -156,9 +152,7 @@ def list_cache(cache_dir: str | None) -> None:
 
 
 @cache.command()
-@click.option(
-    "--older-than", type=click.IntRange(0, 36500), default=30, show_default=True, help="Days since last use."
-)
+@click.option("--older-than", type=click.IntRange(0, 36500), default=30, show_default=True, help="Days since last use.")
 @click.option("--all", "everything", is_flag=True, help="Remove every entry.")
 @flags.CACHE_DIR
 def prune(older_than: int, everything: bool, cache_dir: str | None) -> None:

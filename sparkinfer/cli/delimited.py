@@ -56,9 +56,7 @@ class Csv:
                     "pass --delimiter or --skip-rows."
                 )
             if "\0" in (joined := self._joined(cells)):
-                raise ClickException(
-                    f"Line {line} of {file} has a zero byte, which Spark misreads. Remove it."
-                )
+                raise ClickException(f"Line {line} of {file} has a zero byte, which Spark misreads. Remove it.")
             self.rows += 1
             self._checksum += zlib.crc32(joined.encode())
             self._unused = {i for i in self._unused if not cells[i]}

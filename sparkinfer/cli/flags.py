@@ -81,9 +81,7 @@ VERBOSE = click.option(
 OVERWRITE = click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")
 CACHE_DIR = click.option("--cache-dir", metavar="DIR", help="Where models are downloaded and prepared.")
 PRECISION = click.option("--precision", type=_one_of(Precision), help="The model's number format.")
-DEVICE = click.option(
-    "--device", callback=_device, metavar="auto|cpu|N", help="N counts the task's own GPUs."
-)
+DEVICE = click.option("--device", callback=_device, metavar="auto|cpu|N", help="N counts the task's own GPUs.")
 MAX_LENGTH = click.option("--max-length", type=POSITIVE, metavar="N", help="Tokens in a window.")
 
 FINDING = together(
@@ -116,21 +114,15 @@ READING = together(
     ),
     click.option("--encoding", default="utf-8", callback=_encoding, help="Of CSV, JSON Lines or plain text."),
     click.option("--delimiter", callback=_delimiter, help="Of a CSV, where the header does not tell."),
-    click.option(
-        "--skip-rows", type=click.IntRange(min=0), default=0, metavar="N", help="Rows above a CSV's header."
-    ),
+    click.option("--skip-rows", type=click.IntRange(min=0), default=0, metavar="N", help="Rows above a CSV's header."),
 )
 WRITING = together(
     click.option("--output", "-o", metavar="DIR|table:NAME", help="Without it, the first rows are printed."),
     click.option("--output-format", type=click.Choice(["parquet", "jsonl"]), help="The default is parquet."),
     OVERWRITE,
     click.option("--checkpoint", metavar="DIR", help="Record progress here, and resume from it."),
-    click.option(
-        "--files-per-step", type=POSITIVE, default=1, metavar="N", help="Files between checkpoints."
-    ),
-    click.option(
-        "--rows", type=POSITIVE, default=10, metavar="N", help="How many to print without --output."
-    ),
+    click.option("--files-per-step", type=POSITIVE, default=1, metavar="N", help="Files between checkpoints."),
+    click.option("--rows", type=POSITIVE, default=10, metavar="N", help="How many to print without --output."),
 )
 SPARK = together(
     click.option("--master", metavar="URL", help="Spark's master. The default is every local core."),
@@ -142,9 +134,7 @@ OF_TASKS = {
     "target_lang": click.option("--target-lang", metavar="CODE", help="The language to translate into."),
     "prefix": click.option("--prefix", help="The instruction to put before each text."),
     "num_beams": click.option("--num-beams", type=POSITIVE, metavar="N", help="1 is greedy search."),
-    "max_new_tokens": click.option(
-        "--max-new-tokens", type=POSITIVE, metavar="N", help="The longest output."
-    ),
+    "max_new_tokens": click.option("--max-new-tokens", type=POSITIVE, metavar="N", help="The longest output."),
     "aggregation": click.option("--aggregation", help="first (the default), average, max, simple or none."),
     "top_k": click.option("--top-k", type=POSITIVE, metavar="N", help="Also give the N best labels."),
     "prompt": click.option("--prompt", help="Text to put before each row, or the name of a model's prompt."),
@@ -168,6 +158,4 @@ VERBS = {
     "embed": Verb("embedding", "embedding", "Make a vector of each row.", ("prompt",)),
     "summarize": Verb("summarization", "summary", "Summarise each row.", _GENERATING),
 }
-TASK = click.option(
-    "--task", type=click.Choice(list(VERBS)), help="The default is what the model was trained for."
-)
+TASK = click.option("--task", type=click.Choice(list(VERBS)), help="The default is what the model was trained for.")

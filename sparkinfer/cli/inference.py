@@ -29,14 +29,10 @@ from sparkinfer.udfs.metrics import metrics
 _SECONDS_BETWEEN_LOG_LINES = 30
 
 
-def infer(
-    spark: SparkSession, given: Input, output: Output, task: str, model: str, keywords: dict[str, Any]
-) -> None:
+def infer(spark: SparkSession, given: Input, output: Output, task: str, model: str, keywords: dict[str, Any]) -> None:
     source = open_input(spark, given)
     if taken := find(output.result_column, source.frame.columns):
-        raise click.ClickException(
-            f"The input already has a column {taken!r}. Name the new one with --result-column."
-        )
+        raise click.ClickException(f"The input already has a column {taken!r}. Name the new one with --result-column.")
     checkpoint = None
     if output.output:
         output.check_apart(spark, source, model)

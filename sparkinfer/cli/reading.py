@@ -62,9 +62,7 @@ def open_input(spark: SparkSession, given: Input) -> Opened:
             raise ClickException(f"There is no table {name}. Check its name, and Spark's catalogue.")
         frame = spark.table(name)
         text = _text_column(frame, given)
-        return Opened(
-            given.source, frame, lambda o: spark.readStream.options(**o).table(name), text, [], None
-        )
+        return Opened(given.source, frame, lambda o: spark.readStream.options(**o).table(name), text, [], None)
     place = locate(given.source)
     path = local(place)
     pattern = literally(place) if path and path.exists() else place
@@ -76,14 +74,10 @@ def open_input(spark: SparkSession, given: Input) -> Opened:
             f"{shown(place)} has no data. Spark ignores empty files, and names that start with _ or a dot."
         )
     if path and (path / "_delta_log").is_dir():
-        raise ClickException(
-            f"{path} is a Delta table, whose files hold old rows too. Name it as table:NAME."
-        )
+        raise ClickException(f"{path} is a Delta table, whose files hold old rows too. Name it as table:NAME.")
     nested = _has_plain_subfolders(place, files)
 
-    def load(
-        stream: dict[str, Any] | None, kind: str, schema: StructType | None, **options: Any
-    ) -> DataFrame:
+    def load(stream: dict[str, Any] | None, kind: str, schema: StructType | None, **options: Any) -> DataFrame:
         options["recursiveFileLookup"] = nested
         frame = spark.read.load(pattern, kind, schema, **options)
         if stream is None:
@@ -103,9 +97,7 @@ def _reader(
     """Checks the files. Gives what makes the DataFrame with a loader, of batches or streams, and the rows."""
     kind = given.format or _format_of(files)
     if kind != "csv" and (given.skip_rows or given.delimiter):
-        raise ClickException(
-            f"--skip-rows and --delimiter are for CSV, and this is {kind}. Pass --format csv."
-        )
+        raise ClickException(f"--skip-rows and --delimiter are for CSV, and this is {kind}. Pass --format csv.")
     if kind == "parquet":
         return lambda load: load("parquet", None, mergeSchema=True), None
     texts = [(shown(file.place), scanning.lines(spark, file.place, given.encoding)) for file in files]

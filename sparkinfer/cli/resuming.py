@@ -75,15 +75,11 @@ class Checkpoint:
 
     def rows(self) -> DataFrame:
         # By default Spark passes over a file that is a week older than the newest.
-        return self._source.stream(
-            {"maxFilesPerTrigger": self._output.files_per_step, "maxFileAge": "36500d"}
-        )
+        return self._source.stream({"maxFilesPerTrigger": self._output.files_per_step, "maxFileAge": "36500d"})
 
     def write(self, frame: DataFrame) -> None:
         output = self._output
-        writer = frame.writeStream.trigger(availableNow=True).option(
-            "checkpointLocation", f"{self._place}/stream"
-        )
+        writer = frame.writeStream.trigger(availableNow=True).option("checkpointLocation", f"{self._place}/stream")
         if output.table:
             query = writer.toTable(output.table)
         else:
@@ -108,9 +104,7 @@ class Checkpoint:
     def _read_records(self) -> list[dict[str, Any]]:
         if not self._has("sparkinfer"):
             if self._has(""):
-                raise ClickException(
-                    f"{self._name} has files that sparkinfer did not write. Name a new folder."
-                )
+                raise ClickException(f"{self._name} has files that sparkinfer did not write. Name a new folder.")
             return []
         lines = self._spark.read.text(literally(f"{self._place}/sparkinfer")).collect()
         try:

@@ -55,6 +55,4 @@ def _open(spark: SparkSession, place: str) -> IO[bytes]:
 
 def java_encoding(name: str) -> str:
     """Java's name for one of Python's codecs."""
-    return {"mac-roman": "MacRoman", "cp932": "MS932", "cp949": "MS949"}.get(
-        name, re.sub("-(le|be)$", r"\1", name)
-    )
+    return {"mac-roman": "MacRoman", "cp932": "MS932", "cp949": "MS949"}.get(name, re.sub("-(le|be)$", r"\1", name))

@@ -91,9 +91,7 @@ def tune(texts: list[str], task: str | None, model: str, keywords: dict[str, Any
         attempt(leader._replace(batch_size=size))
 
     winner = best(outcomes, needed)
-    options = {
-        name: value for name, value in winner.candidate._asdict().items() if value not in ("auto", None)
-    }
+    options = {name: value for name, value in winner.candidate._asdict().items() if value not in ("auto", None)}
     flags = (f"--{name.replace('_', '-')} {value}" for name, value in options.items())
     click.echo(
         f"\nThe fastest that agrees with float32 on {needed:.1%} of the rows, at "

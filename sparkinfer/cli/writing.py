@@ -72,8 +72,7 @@ class Output:
         """Refuses an output that would destroy the input, or become part of it, even with --overwrite."""
         if self.table:
             clash = self.exists(spark) and (
-                self.place.lower() == source.place.lower()
-                or files_of(spark.table(self.table)) & source.places()
+                self.place.lower() == source.place.lower() or files_of(spark.table(self.table)) & source.places()
             )
         else:
             clash = any(holds(self.place, place) for place in {source.place, *source.places()})

@@ -112,9 +112,7 @@ class Cache:
         try:
             self.store.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
-            raise OptionError(
-                f"Cannot use {folder} as the cache ({error.strerror}). Pass another cache_dir."
-            ) from None
+            raise OptionError(f"Cannot use {folder} as the cache ({error.strerror}). Pass another cache_dir.") from None
         self.shared = not is_local_disk(self.store.root)
         self.downloads = node_folder() / "downloads" if self.shared else folder
         """For the Hub's client, which needs locks and symlinks."""

@@ -33,9 +33,7 @@ _MEDIA: dict[str, Medium] = {"pixel_values": "image", "input_values": "audio", "
 _FINE_TUNED = "Choose a model that was fine-tuned for this task."
 
 
-def write_prepared(
-    name: str, root: Path, head: Head, pipeline: str | None, trust: bool, target: Path
-) -> None:
+def write_prepared(name: str, root: Path, head: Head, pipeline: str | None, trust: bool, target: Path) -> None:
     purpose = pipeline or _PURPOSES[head]
     with _on_local_disk(root) as root, loading.quiet():
         folder = sentence_modules.transformer_folder(root)
@@ -50,9 +48,7 @@ def write_prepared(
         except Exception as error:
             cause = " ".join(str(error).partition("\nModel type should be")[0].split())
             raise ModelError(f"Cannot load {name} for {purpose}: {cause}") from error
-        if needed := sorted(
-            key for key in missing if "pooler." not in key or head not in ("embedding", "pipeline")
-        ):
+        if needed := sorted(key for key in missing if "pooler." not in key or head not in ("embedding", "pipeline")):
             raise ModelError(
                 f"{name} has no trained {purpose} head: {', '.join(needed[:4])} would be random. {_FINE_TUNED}"
             )
@@ -128,9 +124,7 @@ def _on_local_disk(root: Path) -> Iterator[Path]:
         return
     with tempfile.TemporaryDirectory(dir=node_folder()) as temporary:
         skipped = shutil.ignore_patterns("checkpoint-*", "optimizer.*", ".git")
-        yield Path(
-            shutil.copytree(root, Path(temporary, "model"), ignore=skipped, copy_function=shutil.copyfile)
-        )
+        yield Path(shutil.copytree(root, Path(temporary, "model"), ignore=skipped, copy_function=shutil.copyfile))
 
 
 def _check_architecture(name: str, config: Any, head: Head) -> None:
@@ -138,9 +132,7 @@ def _check_architecture(name: str, config: Any, head: Head) -> None:
     for architecture in config.architectures or []:
         trained_for = re.search("(Sequence|Token)Classification|MultipleChoice|MaskedLM", architecture)
         if trained_for and head in (*_CLASSIFIERS, "text") and trained_for[0] != _CLASSIFIERS.get(head):
-            raise ModelError(
-                f"{name} is a {architecture}, and has no trained {_PURPOSES[head]} head. {_FINE_TUNED}"
-            )
+            raise ModelError(f"{name} is a {architecture}, and has no trained {_PURPOSES[head]} head. {_FINE_TUNED}")
 
 
 def _max_positions(config: Any, network: Any) -> int | None:

@@ -63,9 +63,7 @@ def node_folder() -> Path:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = folder.lstat()
     if status.st_uid != os.getuid() or status.st_mode & 0o022:
-        raise OptionError(
-            f"Others can write to {folder}. Remove it, or set SPARKINFER_LOCAL_DIR to another folder."
-        )
+        raise OptionError(f"Others can write to {folder}. Remove it, or set SPARKINFER_LOCAL_DIR to another folder.")
     return folder
 
 
@@ -74,7 +72,5 @@ def _filesystem_type(path: Path) -> str:
         mounts = [line.split()[1:3] for line in Path("/proc/mounts").read_text(errors="replace").splitlines()]
     except OSError:
         return ""
-    holding = [
-        (len(point), order, kind) for order, (point, kind) in enumerate(mounts) if path.is_relative_to(point)
-    ]
+    holding = [(len(point), order, kind) for order, (point, kind) in enumerate(mounts) if path.is_relative_to(point)]
     return max(holding)[2] if holding else ""

@@ -45,9 +45,7 @@ def pin(name: str, revision: str | None, token: Token, cache: Cache) -> str:
     with suppress(OSError):
         last = remembered.read_text(errors="replace")
     try:
-        config = hf_hub_download(
-            name, "config.json", revision=revision, token=token, cache_dir=cache.downloads
-        )
+        config = hf_hub_download(name, "config.json", revision=revision, token=token, cache_dir=cache.downloads)
     except Exception as error:
         if isinstance(error, errors.LocalEntryNotFoundError) and _COMMIT.fullmatch(last):
             log.info("The Hub is out of reach, so %s stays at the commit %s", name, last)

@@ -30,9 +30,7 @@ def save(model: Any, tokenizer: Any, cache: Cache) -> Entry:
             if hasattr(network, "peft_config"):
                 raise OptionError("This model has an adapter. Pass model.merge_and_unload() instead.")
             if not any(hasattr(part, "save_pretrained") for part in parts):
-                raise OptionError(
-                    "A model in memory needs its tokenizer. Pass tokenizer=, or a whole pipeline."
-                )
+                raise OptionError("A model in memory needs its tokenizer. Pass tokenizer=, or a whole pipeline.")
             save_network(network, folder)
             for part in parts:
                 if hasattr(part, "save_pretrained"):
@@ -56,11 +54,7 @@ def pipeline_settings(pipeline: Any) -> dict[str, Any]:
     if hasattr(pipeline, "_forward_params") and (own := next(configs)) is not None:
         others = (next(configs), pipeline.model.generation_config)
         for name in GenerationSettings.__annotations__:
-            if all(
-                getattr(own, name, None) != getattr(other, name, None)
-                for other in others
-                if other is not None
-            ):
+            if all(getattr(own, name, None) != getattr(other, name, None) for other in others if other is not None):
                 settings[name] = getattr(own, name)
     for stage in ("_preprocess_params", "_forward_params", "_postprocess_params"):
         settings |= getattr(pipeline, stage, {})

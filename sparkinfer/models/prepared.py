@@ -44,9 +44,7 @@ def prepare(source: Source, head: Head, pipeline: str | None, trust_remote_code:
         write_prepared(source.name, root, head, pipeline, trust_remote_code, folder)
         (folder / _PURPOSE_FILE).write_text(json.dumps(purpose), encoding="utf-8")
 
-    label = re.sub(r"[^\w.-]", "_", "-".join(Path(source.name).parts[-2:]), flags=re.ASCII)[-60:].lstrip(
-        "._-"
-    )
+    label = re.sub(r"[^\w.-]", "_", "-".join(Path(source.name).parts[-2:]), flags=re.ASCII)[-60:].lstrip("._-")
     return cache.get(key_of(source.label or label, source.identity, purpose), write)
 
 

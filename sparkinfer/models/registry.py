@@ -37,12 +37,8 @@ class Logged:
         with _mlflow(self.uri) as mlflow, tempfile.TemporaryDirectory(dir=node_folder()) as temporary:
             root = Path(mlflow.artifacts.download_artifacts(self.uri, dst_path=temporary)).resolve()
             for part in self.parts:
-                if not all(
-                    path.resolve().is_relative_to(root) for path in [root / part, *(root / part).rglob("*")]
-                ):
-                    raise ModelError(
-                        f"{self.uri} points outside its own folder, at {part!r}. Log the model again."
-                    )
+                if not all(path.resolve().is_relative_to(root) for path in [root / part, *(root / part).rglob("*")]):
+                    raise ModelError(f"{self.uri} points outside its own folder, at {part!r}. Log the model again.")
                 shutil.copytree(root / part, target, dirs_exist_ok=True)
 
 
@@ -94,9 +90,7 @@ def _mlflow(uri: str) -> Iterator[Any]:
         raise ModelError(f"{uri} needs MLflow. Install sparkinfer's `mlflow` extra on the driver.") from error
     registry = mlflow.get_registry_uri()
     # MLflow 2 looks in the workspace's own registry unless told of Unity Catalog.
-    unity = re.match(r"models:/[^./]+\.[^./]+\.[^./]+[/@]", uri) and re.fullmatch(
-        "databricks(://.*)?", registry
-    )
+    unity = re.match(r"models:/[^./]+\.[^./]+\.[^./]+[/@]", uri) and re.fullmatch("databricks(://.*)?", registry)
     try:
         if unity:
             mlflow.set_registry_uri(registry.replace("databricks", "databricks-uc", 1))

@@ -33,9 +33,7 @@ def export(root: Path, target: Path) -> Pooling:
     """Dense layers are written to `target`."""
     modules = _modules(root)
     if not modules:
-        causal = any(
-            a.endswith("ForCausalLM") for a in _json(root / "config.json").get("architectures") or []
-        )
+        causal = any(a.endswith("ForCausalLM") for a in _json(root / "config.json").get("architectures") or [])
         return Pooling(["lasttoken" if causal else "mean"])
     kinds = [kind for kind, _ in modules]
     if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= {"Dense", "Normalize", "Dropout"}:
@@ -47,9 +45,7 @@ def export(root: Path, target: Path) -> Pooling:
     weights: dict[str, torch.Tensor] = {}
     for kind, folder in modules[2:]:
         if kind == "Dense":
-            weights |= {
-                name.replace("linear", str(len(steps))): w.float() for name, w in _weights(folder).items()
-            }
+            weights |= {name.replace("linear", str(len(steps))): w.float() for name, w in _weights(folder).items()}
             steps.append(_activation(folder))
         elif kind == "Normalize":
             steps.append("normalize")
@@ -61,9 +57,7 @@ def export(root: Path, target: Path) -> Pooling:
     modes = pooling.get("pooling_mode") or [mode for mode, flag in _MODE_FLAGS.items() if pooling.get(flag)]
     modes = [modes] if isinstance(modes, str) else modes
     if not modes or not set(modes) <= set(_MODE_FLAGS):
-        raise ModelError(
-            f"This model's pooling is {modes}. The supported modes are {', '.join(_MODE_FLAGS)}."
-        )
+        raise ModelError(f"This model's pooling is {modes}. The supported modes are {', '.join(_MODE_FLAGS)}.")
     return replace(
         prompts_only(root),
         modes=modes,

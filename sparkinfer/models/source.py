@@ -44,7 +44,7 @@ def resolve(model: ModelName, keywords: Mapping[str, Any], cache: Cache) -> Sour
     if not isinstance(model, str | os.PathLike):
         if not hasattr(model, "save_pretrained"):
             raise OptionError(
-                f"model must be a Hub name, a folder, an MLflow URI, a pipeline or a model, not a {type(model).__name__}."
+                f"model must be a Hub name, a folder, an MLflow URI, a pipeline or a model, not {type(model)}."
             )
         entry = in_memory.save(model, tokenizer, cache)
         source = Source(entry.key, None, entry.key, entry.local, settings=in_memory.pipeline_settings(model))
@@ -57,9 +57,7 @@ def resolve(model: ModelName, keywords: Mapping[str, Any], cache: Cache) -> Sour
     elif isinstance(model, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
         return _hub(model, revision, token, cache)
     else:
-        raise ModelError(
-            f"{str(model)!r} is neither a folder on the driver nor a Hub name such as 'org/model'."
-        )
+        raise ModelError(f"{str(model)!r} is neither a folder on the driver nor a Hub name such as 'org/model'.")
     if revision is not None:
         raise OptionError(f"revision applies to Hub models, and {source.name} is not one. Leave it out.")
     return source
@@ -74,15 +72,11 @@ def _folder(folder: Path) -> Source:
 
 def _hub(name: str, revision: str | None, token: hub.Token, cache: Cache) -> Source:
     commit = hub.pin(name, revision, token, cache)
-    return Source(
-        name, commit, [name, commit], partial(hub.download, name, commit, token, cache), on_hub=True
-    )
+    return Source(name, commit, [name, commit], partial(hub.download, name, commit, token, cache), on_hub=True)
 
 
 def _logged(logged: registry.Logged, token: hub.Token, cache: Cache) -> Source:
     if logged.hub:
         return replace(_hub(*logged.hub, token, cache), settings=logged.settings)
     fetch = partial(Store.of_node().get, key_of("mlflow", logged.uuid), logged.download)
-    return Source(
-        logged.uri, logged.version, logged.uuid, fetch, settings=logged.settings, saved_job=logged.saved_job
-    )
+    return Source(logged.uri, logged.version, logged.uuid, fetch, settings=logged.settings, saved_job=logged.saved_job)

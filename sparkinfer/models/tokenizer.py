@@ -102,9 +102,7 @@ class TransformersTokenizer(Tokenizer):
         self._tokenizer = load_auto_tokenizer(folder, trust_remote_code)
 
     def encode(self, texts: Sequence[str]) -> Sequences:
-        return Sequences.of(
-            [self._tokenizer.encode(t, add_special_tokens=False, verbose=False) for t in texts]
-        )
+        return Sequences.of([self._tokenizer.encode(t, add_special_tokens=False, verbose=False) for t in texts])
 
     def _decode(self, rows: list[list[int]]) -> list[str]:
         return [self._tokenizer.decode(row, skip_special_tokens=True) for row in rows]

@@ -53,9 +53,7 @@ def describe_chat(tokenizer: Any) -> Chat | None:
     strips = marker not in text
     parts = text.split(marker.strip() if strips else marker)
     if len(parts) != 2:
-        raise ModelError(
-            "This model's chat template does not quote the user's message once. Remove the template."
-        )
+        raise ModelError("This model's chat template does not quote the user's message once. Remove the template.")
     return Chat(parts[0], parts[1], strips)
 
 
@@ -104,9 +102,7 @@ def _export_pieces(tokenizer: Any, target: Path) -> None:
     separate = marian and tokenizer.separate_vocabs
     source = tokenizer.spm_source if marian else tokenizer.sp_model
     (target / SOURCE_PIECES_FILE).write_bytes(source.serialized_model_proto())
-    (target / TARGET_PIECES_FILE).write_bytes(
-        (tokenizer.spm_target if separate else source).serialized_model_proto()
-    )
+    (target / TARGET_PIECES_FILE).write_bytes((tokenizer.spm_target if separate else source).serialized_model_proto())
     vocabulary = tokenizer.get_vocab()
     literals = sorted(tokenizer.all_special_tokens, key=len, reverse=True)
     saved = {

@@ -67,9 +67,7 @@ class WordCache:
     def _tokenize(self, words: list[str]) -> list[bytes]:
         """Joined into a few texts, since the library's cost for each text is that of several words."""
         places = starts_of(np.fromiter(map(len, words), np.int64, len(words)) + 1)
-        texts = [
-            " ".join(words[first : first + _WORDS_A_TEXT]) for first in range(0, len(words), _WORDS_A_TEXT)
-        ]
+        texts = [" ".join(words[first : first + _WORDS_A_TEXT]) for first in range(0, len(words), _WORDS_A_TEXT)]
         sequences, offsets = encode_with_offsets(self._backend, texts)
         offsets += places[::_WORDS_A_TEXT].repeat(sequences.lengths)[:, None]
         owners = places.searchsorted(offsets[:, 0], "right") - 1

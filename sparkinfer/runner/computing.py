@@ -42,9 +42,7 @@ class Computer:
         It also gives the cause for each sequence that failed. The outputs of those mean nothing.
         """
         work = _Work(sequences)
-        begun = [
-            (batch, self._begin(work, batch)) for batch in self._batches(work, np.arange(len(sequences)))
-        ]
+        begun = [(batch, self._begin(work, batch)) for batch in self._batches(work, np.arange(len(sequences)))]
 
         def finish() -> tuple[Array, dict[int, str]]:
             for batch, wait in begun:
@@ -60,10 +58,7 @@ class Computer:
     def _batches(self, work: _Work, chosen: Array) -> list[Array]:
         backend = self.backend
         max_rows = min(filter(None, (self.max_rows, backend.max_rows)), default=None)
-        return [
-            chosen[b]
-            for b in batches(work.sequences.lengths[chosen], backend.max_tokens, max_rows, backend.pads)
-        ]
+        return [chosen[b] for b in batches(work.sequences.lengths[chosen], backend.max_tokens, max_rows, backend.pads)]
 
     def _begin(self, work: _Work, batch: Array) -> _Begun:
         began = time.perf_counter()
@@ -120,14 +115,10 @@ class Computer:
     def _redo_overflows(self, work: _Work, outputs: Array) -> None:
         broken = ~np.isfinite(outputs).all(axis=1)
         outputs[broken] = 0
-        chosen = np.flatnonzero(
-            np.logical_or.reduceat(broken, work.sequences.starts) if self.per_token else broken
-        )
+        chosen = np.flatnonzero(np.logical_or.reduceat(broken, work.sequences.starts) if self.per_token else broken)
         if self.in_float32 is None:
             if not np.isfinite(self.backend.start(self.known_good())()).all():
-                raise ModelError(
-                    "The model gives NaN or infinity even for a known-good row. Check its weights."
-                )
+                raise ModelError("The model gives NaN or infinity even for a known-good row. Check its weights.")
             work.failures |= dict.fromkeys(chosen.tolist(), "The model gave NaN or infinity.")
             return
         redone, failures = self.in_float32().start(work.sequences.take(chosen))()

@@ -35,9 +35,7 @@ class Counters:
         total = Counters()
         for name in (f.name for f in fields(self)):
             a, b = getattr(self, name), getattr(other, name)
-            setattr(
-                total, name, max(a, b) if name == "peak_gpu_bytes" else a | b if isinstance(a, set) else a + b
-            )
+            setattr(total, name, max(a, b) if name == "peak_gpu_bytes" else a | b if isinstance(a, set) else a + b)
         return total
 
     def count_batch(self, seconds: float, tokens: int, padding: int) -> None:
@@ -75,17 +73,12 @@ class Counters:
         return "\n".join(f"{name:<16}{value:>14}" for name, value in self.cells().items())
 
     def _repr_html_(self) -> str:
-        rows = (
-            f"<tr><th>{name}</th><td>{html.escape(value)}</td></tr>" for name, value in self.cells().items()
-        )
+        rows = (f"<tr><th>{name}</th><td>{html.escape(value)}</td></tr>" for name, value in self.cells().items())
         return f"<table>{''.join(rows)}</table>"
 
     def cells(self) -> dict[str, str]:
         figures: dict[str, Any] = self.numbers()
-        shown = {
-            name: f"{value:,.2f}" if isinstance(value, float) else f"{value:,}"
-            for name, value in figures.items()
-        }
+        shown = {name: f"{value:,.2f}" if isinstance(value, float) else f"{value:,}" for name, value in figures.items()}
         return shown | {
             "backend": ", ".join(sorted(self.backends)),
             "device": ", ".join(sorted(self.devices)),

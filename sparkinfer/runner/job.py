@@ -64,9 +64,7 @@ def plan(task_type: TaskType, model: ModelName, keywords: Mapping[str, Any], **a
     options = Options(**{f.name: given[f.name] for f in fields(Options) if f.name in given})
     arguments = {name: value for name, value in given.items() if name not in CommonOptions.__annotations__}
     entry = prepare(source, task_type.head, arguments.get("task"), options.trust_remote_code, cache)
-    job = Job(
-        task_type, arguments, options, source.name, source.revision, source.on_hub, "", {"model": entry}
-    )
+    job = Job(task_type, arguments, options, source.name, source.revision, source.on_hub, "", {"model": entry})
     choice = choose(job.setup(job.task(), Placement()), entry.key, options, cache)
     because = f", because {choice.reason}" if choice.reason else ""
     log.info("%s runs on the %s backend%s", source.name, choice.backend, because)

@@ -78,9 +78,9 @@ class Rows:
     def fail(self, row: int, cause: str) -> None:
         if self._on_error == "raise":
             first = self._distinct[row][0]
-            digest = hashlib.sha256(
-                first.encode(errors="replace") if isinstance(first, str) else first
-            ).hexdigest()[:16]
+            digest = hashlib.sha256(first.encode(errors="replace") if isinstance(first, str) else first).hexdigest()[
+                :16
+            ]
             raise RowError(
                 f"{cause} To find the row, filter on sha2(<the first input column>, 256) LIKE '{digest}%'. "
                 "To go on without it, pass on_error='null' or 'report'."
@@ -102,6 +102,4 @@ class Rows:
             return results
         errors = pa.array([self.errors.get(row) for row in self._distinct_of.tolist()], pa.string())
         cut = pa.array(self._cut[self._distinct_of], mask=self._null[self._distinct_of])
-        return pa.StructArray.from_arrays(
-            [results, errors, cut], fields=list(result_type(self._task, "report"))
-        )
+        return pa.StructArray.from_arrays([results, errors, cut], fields=list(result_type(self._task, "report")))

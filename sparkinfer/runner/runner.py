@@ -83,9 +83,7 @@ class Runner:
         backend = choice.load(name, setup, required=self.job.options.backend != "auto")
         self.counters.model_loads += 1
         self.counters.load_seconds += time.perf_counter() - began
-        log.info(
-            "Loaded %s: %s, %s, %s", self.job.source, backend.name, backend.precision, setup.placement.device
-        )
+        log.info("Loaded %s: %s, %s, %s", self.job.source, backend.name, backend.precision, setup.placement.device)
         return backend
 
     def _start(self, rows: Rows, chosen: list[int], computer: Computer) -> Callable[[], None]:
@@ -98,15 +96,11 @@ class Runner:
         except Refusal as refusal:
             for row, cause in refusal.causes.items():
                 rows.fail(chosen[row], cause)
-            return self._start(
-                rows, [x for row, x in enumerate(chosen) if row not in refusal.causes], computer
-            )
+            return self._start(rows, [x for row, x in enumerate(chosen) if row not in refusal.causes], computer)
         except Exception as error:
             return partial(self._bisect, rows, chosen, computer, error)
         self._count_tokens(encoded.sequences)
-        distinct, copies = (
-            _distinct(encoded.sequences) if self.task.head == "text" else (encoded.sequences, None)
-        )
+        distinct, copies = _distinct(encoded.sequences) if self.task.head == "text" else (encoded.sequences, None)
         wait = computer.start(distinct)
 
         def finish() -> None:
@@ -173,9 +167,7 @@ class Runner:
 
     def _warn(self, subject: str, message: str) -> None:
         name = f"{self.task.name} with {self.job.source}"
-        warn_once(
-            (subject, str(self.job.info())), f"{name}: {message.rstrip('.')}. metrics(udf) counts them."
-        )
+        warn_once((subject, str(self.job.info())), f"{name}: {message.rstrip('.')}. metrics(udf) counts them.")
 
 
 def _distinct(sequences: Sequences) -> tuple[Sequences, Array]:

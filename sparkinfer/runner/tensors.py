@@ -26,9 +26,7 @@ def output_type(outputs: Sequence[Tensor]) -> pa.DataType:
     types = []
     for tensor in outputs:
         # Spark has no half floats and no unsigned integers.
-        kind = pa.from_numpy_dtype(
-            {"float16": np.float32, "uint8": np.int16}.get(tensor.dtype.name, tensor.dtype)
-        )
+        kind = pa.from_numpy_dtype({"float16": np.float32, "uint8": np.int16}.get(tensor.dtype.name, tensor.dtype))
         for _ in tensor.shape[1:]:
             kind = pa.list_(kind)
         types.append((tensor.name, kind))
@@ -52,9 +50,7 @@ class EngineRunner:
         rows: list[Any] = list(zip(*map(_samples, columns, inputs), strict=True))
         started = []
         for chosen in self._batches(rows):
-            feeds = {
-                tensor.name: np.stack([rows[row][i] for row in chosen]) for i, tensor in enumerate(inputs)
-            }
+            feeds = {tensor.name: np.stack([rows[row][i] for row in chosen]) for i, tensor in enumerate(inputs)}
             started.append((chosen, time.perf_counter(), self.engine.start(feeds)))
 
         # Each row points into the results, of which the first is null.
@@ -64,9 +60,7 @@ class EngineRunner:
             outputs, count = wait(), len(chosen)
             self.counters.count_batch(time.perf_counter() - max(began, done), 0, 0)
             if any(values.shape[:1] != (count,) for values in outputs.values()):
-                raise OptionError(
-                    "The engine's outputs need a first axis that counts rows. Export it with one."
-                )
+                raise OptionError("The engine's outputs need a first axis that counts rows. Export it with one.")
             finite = np.all([np.isfinite(v).reshape(count, -1).all(axis=1) for v in outputs.values()], axis=0)
             self._fail(int((~finite).sum()), "The engine gave NaN or infinity. Build it in float32.")
             slots[chosen] = np.where(finite, np.arange(stored, stored + count), 0)
@@ -87,16 +81,11 @@ class EngineRunner:
                 groups[tuple(value.shape for value in values)].append(row)
         for shapes, group in groups.items():
             named = list(zip(self.engine.inputs, shapes, strict=True))
-            if any(
-                all(p[tensor.name].holds((1, *shape), 1) for tensor, shape in named)
-                for p in self.engine.profiles
-            ):
+            if any(all(p[tensor.name].holds((1, *shape), 1) for tensor, shape in named) for p in self.engine.profiles):
                 step = self.max_rows or max(_BATCH_BYTES // (4 * sum(map(math.prod, shapes)) or 1), 1)
                 yield from (group[start : start + step] for start in range(0, len(group), step))
             else:
-                self._fail(
-                    len(group), f"A row of the shapes {list(shapes)} is outside the engine's profiles."
-                )
+                self._fail(len(group), f"A row of the shapes {list(shapes)} is outside the engine's profiles.")
 
     def _fail(self, count: int, cause: str) -> None:
         if not count:
@@ -113,8 +102,7 @@ def _samples(column: pa.Array, tensor: Tensor) -> list[Array | str | None]:
     while pa.types.is_list(leaf) or pa.types.is_large_list(leaf):
         depth, leaf = depth + 1, leaf.value_type
     if not any(
-        test(leaf)
-        for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_null)
+        test(leaf) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_null)
     ):
         raise OptionError(f"The engine's input {tensor.name!r} needs arrays of numbers, not {column.type}.")
     return [_sample(column.slice(row, 1), depth, tensor) for row in range(len(column))]
@@ -153,12 +141,8 @@ def _nested(values: Array, kind: pa.DataType) -> pa.Array:
     """The innermost list of `kind` takes all the axes that are left."""
     if not pa.types.is_list(kind):
         if values.size != len(values):
-            raise OptionError(
-                f"The engine gives {list(values.shape[1:])} values a row. Pass an array as schema."
-            )
-        return pa.array(
-            values.ravel().astype(np.float32) if values.dtype == np.float16 else values.ravel()
-        ).cast(kind)
+            raise OptionError(f"The engine gives {list(values.shape[1:])} values a row. Pass an array as schema.")
+        return pa.array(values.ravel().astype(np.float32) if values.dtype == np.float16 else values.ravel()).cast(kind)
     if not pa.types.is_list(kind.value_type) or values.ndim == 1:
         values = values.reshape(len(values), -1)
     inner = _nested(values.reshape(-1, *values.shape[2:]), kind.value_type)

@@ -34,9 +34,7 @@ def send(session: SparkSession, files: Mapping[str, Entry]) -> None:
     for entry in files.values():
         if entry.key not in sent and not _executors_see(session, entry.path):
             folder = entry.local()
-            archive = _archive(
-                entry.key, folder, sorted(file for file in folder.rglob("*") if file.is_file())
-            )
+            archive = _archive(entry.key, folder, sorted(file for file in folder.rglob("*") if file.is_file()))
             session.addArtifacts(archive, file=True) if connect else session.sparkContext.addFile(archive)
         sent.add(entry.key)
 

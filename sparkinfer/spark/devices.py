@@ -54,11 +54,7 @@ def task_placement(device: Device) -> Placement:
 
 def local_indices(addresses: list[str], visible: str | None) -> list[int]:
     """CUDA's numbers for Spark's addresses. `visible` is CUDA_VISIBLE_DEVICES, which renumbers the cards."""
-    listed = (
-        []
-        if visible is None
-        else [name.strip() for name in visible.split(",") if name.strip() not in ("", "-1")]
-    )
+    listed = [] if visible is None else [name.strip() for name in visible.split(",") if name.strip() not in ("", "-1")]
     if all(address in listed for address in addresses):
         return [listed.index(address) for address in addresses]
     if len(listed) == len(addresses):  # The platform shows the task its own cards, and no others.

@@ -55,8 +55,7 @@ class Highlighted:
 
     def __repr__(self) -> str:
         return "\n".join(
-            "".join(f"[{part}]({label})" if label else part for part, label in _parts(*row))
-            for row in self.rows
+            "".join(f"[{part}]({label})" if label else part for part, label in _parts(*row)) for row in self.rows
         )
 
     def _repr_html_(self) -> str:
@@ -67,9 +66,7 @@ class Highlighted:
         )
 
 
-def show_entities(
-    df: DataFrame, text: str | None = None, entities: str | None = None, n: int = 20
-) -> Highlighted:
+def show_entities(df: DataFrame, text: str | None = None, entities: str | None = None, n: int = 20) -> Highlighted:
     """The first `n` rows with their entities highlighted. End a notebook's cell with it, or print it.
 
     Args:
@@ -81,19 +78,13 @@ def show_entities(
     found = [entities] if entities else [field.name for field in df.schema if _holds_entities(field.dataType)]
     texts = [text] if text else [field.name for field in df.schema if isinstance(field.dataType, StringType)]
     if len(found) != 1:
-        raise OptionError(
-            f"Found {len(found)} columns of entities among {df.columns}. Name one with entities=."
-        )
-    quoted = [
-        name if name in (text, entities) else "`{}`".format(name.replace("`", "``")) for name in found + texts
-    ]
+        raise OptionError(f"Found {len(found)} columns of entities among {df.columns}. Name one with entities=.")
+    quoted = [name if name in (text, entities) else "`{}`".format(name.replace("`", "``")) for name in found + texts]
     rows = df.select(*quoted).take(n)
     for i in sorted(range(1, len(quoted)), key=lambda i: texts[i - 1].lower() != "text"):
         if all((row[i] or "")[e.start : e.end] == e.word for row in rows for e in row[0] or []):
             return Highlighted([(row[i], row[0]) for row in rows])
-    raise OptionError(
-        f"None of the columns {texts} is the text that the entities were found in. Select it too."
-    )
+    raise OptionError(f"None of the columns {texts} is the text that the entities were found in. Select it too.")
 
 
 def _holds_entities(kind: object) -> bool:

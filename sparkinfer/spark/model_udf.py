@@ -34,9 +34,7 @@ def as_udf(job: Job) -> ModelUdf:
 def job_of(udf: ModelUdf) -> Job:
     job = getattr(udf, "job", None)
     if not isinstance(job, Job):
-        raise OptionError(
-            "Pass the UDF that one of sparkinfer's model factories returned, before calling it."
-        )
+        raise OptionError("Pass the UDF that one of sparkinfer's model factories returned, before calling it.")
     return job
 
 

@@ -19,9 +19,7 @@ _EXECUTOR_GPUS, _TASK_GPUS = "spark.executor.resource.gpu.amount", "spark.task.r
 _profiles: WeakKeyDictionary[object, dict[int, Any]] = WeakKeyDictionary()
 
 
-def with_inference(
-    df: DataFrame, name: str, expression: Column, tasks_per_gpu: int | None = None
-) -> DataFrame:
+def with_inference(df: DataFrame, name: str, expression: Column, tasks_per_gpu: int | None = None) -> DataFrame:
     """`withColumn` for a model: lazy, and evaluated once a row under later filters, joins and explodes.
 
     Args:
@@ -79,9 +77,7 @@ def _profile(session: SparkSession, tasks_per_gpu: int) -> Any:
         if cores:  # Each task needs a core as well.
             cpus = max(min(cpus, cores // (tasks_per_gpu * _number(session, _EXECUTOR_GPUS))), 1)
         # Rounded down, or six sixths would come to more than one card.
-        requests = (
-            TaskResourceRequests().cpus(int(cpus)).resource("gpu", math.floor(1e4 / tasks_per_gpu) / 1e4)
-        )
+        requests = TaskResourceRequests().cpus(int(cpus)).resource("gpu", math.floor(1e4 / tasks_per_gpu) / 1e4)
         profiles[tasks_per_gpu] = ResourceProfileBuilder().require(requests).build
     return profiles[tasks_per_gpu]
 
@@ -89,9 +85,7 @@ def _profile(session: SparkSession, tasks_per_gpu: int) -> Any:
 def _slots(session: SparkSession) -> int:
     """The tasks that run at once, on the executors that are up or that the configuration promises."""
     if is_connect(session):  # A range has as many partitions as the cluster has cores.
-        cores = (
-            session.range(1 << 16).select(functions.max(functions.spark_partition_id())).collect()[0][0] + 1
-        )
+        cores = session.range(1 << 16).select(functions.max(functions.spark_partition_id())).collect()[0][0] + 1
     else:
         cores = session.sparkContext.defaultParallelism
     each = _number(session, "spark.executor.cores")

@@ -76,9 +76,7 @@ def arrow_type(schema: DataType | str) -> pa.DataType:
         typed = SparkSession.active().range(0).select(functions.udf(lambda: None, schema)())
         return to_arrow_type(typed.schema[0].dataType)
     except Exception as error:
-        raise OptionError(
-            f"Cannot read schema={schema!r}. It needs a running session, and Spark's DDL."
-        ) from error
+        raise OptionError(f"Cannot read schema={schema!r}. It needs a running session, and Spark's DDL.") from error
 
 
 def _arrays(batch: Any) -> list[pa.Array]:

@@ -121,9 +121,7 @@ class Task(ABC, Generic[State]):
             advice = "Pass long_text='window' or 'truncate' to process it."
             raise Refusal(
                 {
-                    int(
-                        row
-                    ): f"The text has {lengths[row]} tokens, too many for a window of {self.window}. {advice}"
+                    int(row): f"The text has {lengths[row]} tokens, too many for a window of {self.window}. {advice}"
                     for row in np.flatnonzero(over)
                 }
             )

@@ -45,9 +45,7 @@ def carry(task_type: TaskType, settings: Mapping[str, Any], given: Mapping[str, 
         elif name in parameters or name in task_type.keywords.__annotations__:
             carried[name] = value
         else:
-            raise OptionError(
-                f"The pipeline's setting {name} has no counterpart in {task_type.name}. Leave it out."
-            )
+            raise OptionError(f"The pipeline's setting {name} has no counterpart in {task_type.name}. Leave it out.")
     return _under(task_type, carried, given)
 
 
@@ -56,14 +54,10 @@ def restore(task_type: TaskType, saved: Mapping[str, Any], given: Mapping[str, A
     if saved.get("task") != task_type.name:
         return dict(given)
     elsewhere = CommonOptions.__annotations__.keys() - {"long_text", "max_length"}
-    return _under(
-        task_type, {name: value for name, value in saved["options"].items() if name not in elsewhere}, given
-    )
+    return _under(task_type, {name: value for name, value in saved["options"].items() if name not in elsewhere}, given)
 
 
 def _under(task_type: TaskType, carried: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     parameters = inspect.signature(task_type).parameters
-    defaulted = {
-        name for name, value in given.items() if name in parameters and value == parameters[name].default
-    }
+    defaulted = {name for name, value in given.items() if name in parameters and value == parameters[name].default}
     return {**given, **carried, **{name: value for name, value in given.items() if name not in defaulted}}

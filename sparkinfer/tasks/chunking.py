@@ -19,9 +19,7 @@ class Chunking(Task[_Chunks]):
     result_type = pa.list_(pa.struct([("text", pa.string()), ("start", pa.int32()), ("end", pa.int32())]))
     blank = ()
 
-    def __init__(
-        self, model: Model, options: Options, max_tokens: int | None = None, overlap: int = 0
-    ) -> None:
+    def __init__(self, model: Model, options: Options, max_tokens: int | None = None, overlap: int = 0) -> None:
         super().__init__(model, options)
         check_positive(max_tokens=max_tokens)
         self.window = max_tokens or self.window
@@ -34,10 +32,7 @@ class Chunking(Task[_Chunks]):
     def encode(self, columns: Columns) -> Encoded[_Chunks]:
         room = self.room(self.card.tokenizer.single)
         chunks = [
-            [
-                (text[a:b], a, b)
-                for a, b in Cutter(self.model.tokenizer, text, room, self.prompt).pack(self.overlap)
-            ]
+            [(text[a:b], a, b) for a, b in Cutter(self.model.tokenizer, text, room, self.prompt).pack(self.overlap)]
             for text in columns[0]
         ]
         return Encoded(Sequences.of([]), np.empty(0, np.int64), np.zeros(len(chunks), bool), chunks)

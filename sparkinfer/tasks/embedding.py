@@ -23,9 +23,7 @@ class Embedding(Task[Array]):
         check_value("prompt", prompt, str | None)
         assert self.card.pooling is not None
         self.pooling = self.card.pooling
-        self.prompt = (
-            self.pooling.default_prompt if prompt is None else self.pooling.prompts.get(prompt, prompt)
-        )
+        self.prompt = self.pooling.default_prompt if prompt is None else self.pooling.prompts.get(prompt, prompt)
         self.prompt_ids: list[int] = []
         if self.prompt:
             template = self.card.tokenizer.single

@@ -20,9 +20,7 @@ class Generating(Task[State]):
 
     def require_encoder_decoder(self) -> None:
         if self.card.is_causal:
-            raise ModelError(
-                f"{self.name} needs an encoder-decoder model. Prompt a causal one with generation_udf."
-            )
+            raise ModelError(f"{self.name} needs an encoder-decoder model. Prompt a causal one with generation_udf.")
 
     def set_generation(self, for_task: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
         """The model's settings, under those that it declares for this task, under the user's."""

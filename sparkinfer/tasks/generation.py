@@ -27,9 +27,7 @@ class Generation(Generating[None]):
         if self.long_text == "window":
             raise OptionError("A prompt cannot be cut into windows. Pass long_text='truncate' or 'error'.")
         if chat and not self.card.chat:
-            raise OptionError(
-                "This model's tokenizer has no chat template for a lone user message. Leave chat out."
-            )
+            raise OptionError("This model's tokenizer has no chat template for a lone user message. Leave chat out.")
         self.chat = None if chat is False else self.card.chat
         positions = self.card.max_positions or self.card.window
         length = self.card.generation.get("max_new_tokens") or min(_NEW_TOKENS, positions // 2)
@@ -38,9 +36,7 @@ class Generation(Generating[None]):
         if self.card.is_causal and self.card.max_positions:
             self.window = min(self.window, positions - self.settings["max_new_tokens"])
             if self.window < 1:
-                raise OptionError(
-                    f"max_new_tokens must leave room for a prompt in the model's {positions} positions."
-                )
+                raise OptionError(f"max_new_tokens must leave room for a prompt in the model's {positions} positions.")
         self.template = self.card.tokenizer.single
         if self.chat:
             # The chat's own tokens are in its text.

@@ -89,9 +89,7 @@ def _members(declared: str | None) -> list[str]:
 
 def _task_pairs(card: Card) -> dict[tuple[str, str], dict[str, Any]]:
     tasks = card.config.get("task_specific_params") or {}
-    return {
-        (m[1], m[2]): tasks[name] for name in tasks if (m := re.fullmatch("translation_(.+)_to_(.+)", name))
-    }
+    return {(m[1], m[2]): tasks[name] for name in tasks if (m := re.fullmatch("translation_(.+)_to_(.+)", name))}
 
 
 def _require_target(target: str | None, codes: Collection[str], pairs: str | None = None) -> str:

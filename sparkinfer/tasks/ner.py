@@ -59,9 +59,7 @@ class Ner(Task[_State]):
         tags = [label[2:] if label.startswith(("B-", "I-")) else label for label in labels]
         self.tags = np.array([tags.index(tag) for tag in tags])
         self.opens = np.array([aggregation == "none" or label.startswith("B-") for label in labels])
-        self.groups = np.array(
-            labels if aggregation == "none" else [x.split("-", 1)[-1] for x in labels], object
-        )
+        self.groups = np.array(labels if aggregation == "none" else [x.split("-", 1)[-1] for x in labels], object)
 
     def encode(self, columns: Columns) -> Encoded[_State]:
         template, tokenizer = self.card.tokenizer.single, self.model.tokenizer
@@ -92,15 +90,11 @@ class Ner(Task[_State]):
         units = np.flatnonzero(words.begins_word[tokens] | new_row) if by_word else np.arange(len(tokens))
         probabilities = self._unit_probabilities(softmax(outputs[chosen]), units)
         labels = probabilities.argmax(axis=1)
-        firsts = np.flatnonzero(
-            self.opens[labels] | new_row[units] | (np.diff(self.tags[labels], prepend=-1) != 0)
-        )
+        firsts = np.flatnonzero(self.opens[labels] | new_row[units] | (np.diff(self.tags[labels], prepend=-1) != 0))
         scores = np.add.reduceat(probabilities.max(axis=1), firsts) / np.diff(firsts, append=len(units))
 
         solid = words.ends[tokens] > words.starts[tokens]
-        starts = np.minimum.reduceat(
-            np.where(solid, words.starts[tokens], np.iinfo(np.int32).max), units[firsts]
-        )
+        starts = np.minimum.reduceat(np.where(solid, words.starts[tokens], np.iinfo(np.int32).max), units[firsts])
         ends = np.maximum.reduceat(np.where(solid, words.ends[tokens], 0), units[firsts])
         groups = self.groups[labels[firsts]]
         found = ~np.isin(groups, self.ignored) & (starts < ends)

@@ -37,11 +37,7 @@ class Cutter:
         pieces: list[Span] = []
         first = 0
         while first < len(units):
-            start = (
-                self._overlap_start(pieces[-1], units, first, overlap)
-                if overlap and pieces
-                else units[first][0]
-            )
+            start = self._overlap_start(pieces[-1], units, first, overlap) if overlap and pieces else units[first][0]
             left = totals[-1] - totals[first]
             last = bisect_left(totals, totals[first] + room - overlap * bool(pieces) + 1, first) - 1
             if even and left > room:

@@ -16,9 +16,7 @@ from sparkinfer.tasks.base import Columns, Encoded, Task
 
 _LABEL = [("label", pa.string()), ("score", pa.float32())]
 _LABELS = pa.list_(pa.struct(_LABEL))
-_BOXES = pa.list_(
-    pa.struct([*_LABEL, ("box", pa.struct([(n, pa.int32()) for n in ("xmin", "ymin", "xmax", "ymax")]))])
-)
+_BOXES = pa.list_(pa.struct([*_LABEL, ("box", pa.struct([(n, pa.int32()) for n in ("xmin", "ymin", "xmax", "ymax")]))]))
 _FILLED = [
     ("score", pa.float32()),
     ("token", pa.int32()),
@@ -65,9 +63,7 @@ class Pipeline(Task[None]):
                 f"There is no built-in schema for {task!r}. Pass schema= with the Spark type of one row's "
                 "output, such as 'array<struct<label string, score float>>'."
             )
-        self.result_type = (
-            pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(schema)))[0].type if schema else _SCHEMAS[task]
-        )
+        self.result_type = pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(schema)))[0].type if schema else _SCHEMAS[task]
         self.binary = self.card.medium != "text"
         self.signatures = ((self.card.medium,),)
         self.settings = {"task": task, "parameters": dict(parameters or {})}

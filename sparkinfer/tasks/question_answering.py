@@ -89,11 +89,7 @@ class QuestionAnswering(Task[_State]):
         scores = (starts[:, None] * sliding_window_view(np.append(ends, np.zeros(width - 1)), width)).ravel()
         best = np.argpartition(-scores, min(_CANDIDATES, len(scores) - 1))[:_CANDIDATES]
         best = best[np.argsort(-scores[best])].tolist()
-        return [
-            (i // width, i // width + i % width, scores[i])
-            for i in best
-            if i // width + i % width < len(ends)
-        ]
+        return [(i // width, i // width + i % width, scores[i]) for i in best if i // width + i % width < len(ends)]
 
 
 def _word_bounds(words: Words) -> tuple[Array, Array]:

@@ -52,9 +52,7 @@ class Translation(Generating[_State]):
         self.joiner = "" if self.target and iso_code(self.target) in ("zh", "ja", "yue") else " "
         sources = list(self.directions.routes)
         if source_lang is None:
-            self.signatures = (
-                (("text", "language"),) if len(sources) > 1 else (("text",), ("text", "language"))
-            )
+            self.signatures = (("text", "language"),) if len(sources) > 1 else (("text",), ("text", "language"))
         elif self.directions.route(source_lang) is None:
             raise OptionError(self._lacks(repr(source_lang)))
         self.source = source_lang or next(iter(sources), "en")
@@ -74,9 +72,7 @@ class Translation(Generating[_State]):
         by_language = self._routes(languages, from_column=len(columns) == 2)
         routes = {row: route for row, name in enumerate(languages) if (route := by_language[name])}
         spans = [
-            (row, span)
-            for row in routes
-            for span in split_sentences(texts[row], iso_code(languages[row]) or "en")
+            (row, span) for row in routes for span in split_sentences(texts[row], iso_code(languages[row]) or "en")
         ]
         pieces = self._tokenize(texts, routes, spans)
         if self.long_text == "window":
@@ -102,10 +98,7 @@ class Translation(Generating[_State]):
             parts[row] += [_gap(texts[row][done[row] : start], self.joiner if done[row] else ""), text]
             done[row] = end
         return pa.array(
-            [
-                "".join(p) + _gap(text[end:], "") if p else text
-                for p, text, end in zip(parts, texts, done, strict=True)
-            ],
+            ["".join(p) + _gap(text[end:], "") if p else text for p, text, end in zip(parts, texts, done, strict=True)],
             pa.string(),
         )
 
@@ -120,9 +113,7 @@ class Translation(Generating[_State]):
         if lacking := {row: name for row, name in enumerate(languages) if name not in routes}:
             # What is no language code may be the user's text, in the wrong column.
             unnamed = "a value that is no language code"
-            raise Refusal(
-                {row: self._lacks(repr(x) if iso_code(x) else unnamed) for row, x in lacking.items()}
-            )
+            raise Refusal({row: self._lacks(repr(x) if iso_code(x) else unnamed) for row, x in lacking.items()})
         return routes
 
     def _is_target(self, language: str) -> bool:
@@ -135,16 +126,12 @@ class Translation(Generating[_State]):
         sources = ", ".join(sorted(self.directions.routes)) or "named by ISO codes such as 'en'"
         return f"This model does not translate from {source}. Its sources for this target are {sources}."
 
-    def _tokenize(
-        self, texts: Sequence[str], routes: dict[int, Route], spans: list[tuple[int, Span]]
-    ) -> list[_Piece]:
+    def _tokenize(self, texts: Sequence[str], routes: dict[int, Route], spans: list[tuple[int, Span]]) -> list[_Piece]:
         sources = [routes[row].prefix + texts[row][start:end] for row, (start, end) in spans]
         tokens = self.model.tokenizer.encode(sources).tolist()
         return [_Piece(row, span, ids) for (row, span), ids in zip(spans, tokens, strict=True)]
 
-    def _split_to_fit(
-        self, texts: Sequence[str], routes: dict[int, Route], pieces: list[_Piece]
-    ) -> list[_Piece]:
+    def _split_to_fit(self, texts: Sequence[str], routes: dict[int, Route], pieces: list[_Piece]) -> list[_Piece]:
         fitting = []
         for piece in pieces:
             route = routes[piece.row]

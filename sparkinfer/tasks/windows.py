@@ -89,9 +89,7 @@ def assemble(template: Template, *texts: Windows) -> Sequences:
         pool_types = np.zeros(size, np.int32)
         at = 0
         for part, ids in enumerate(pool):
-            pool_types[at : at + len(ids)] = (template.text_types if part % 2 else template.special_types)[
-                part // 2
-            ]
+            pool_types[at : at + len(ids)] = (template.text_types if part % 2 else template.special_types)[part // 2]
             at += len(ids)
         types = pool_types[chosen]
     return Sequences(np.concatenate(pool)[chosen], lengths.sum(axis=1), types)

@@ -32,9 +32,7 @@ class ZeroShot(Classification):
         check_value("multi_label", multi_label, bool)
         named = isinstance(labels, list | tuple) and all(isinstance(x, str) and x.strip() for x in labels)
         if not labels or not named or len(set(labels)) < len(labels):
-            raise OptionError(
-                f"labels must be a list of distinct names, such as ['sport', 'law'], not {labels!r}."
-            )
+            raise OptionError(f"labels must be a list of distinct names, such as ['sport', 'law'], not {labels!r}.")
         if "{}" not in str(hypothesis_template):
             raise OptionError(f"hypothesis_template needs {{}} where the label goes, as in {HYPOTHESIS!r}.")
         entailments = [i for i, label in enumerate(self.card.labels) if label.lower().startswith("entail")]
@@ -47,9 +45,7 @@ class ZeroShot(Classification):
         self.labels = np.array(labels, object)
         self.entailment, self.contradiction = entailments[0], -1 if entailments[0] == 0 else 0
         self.independent = multi_label or len(labels) == 1
-        self.hypotheses = model.tokenizer.encode(
-            [hypothesis_template.replace("{}", label) for label in labels]
-        )
+        self.hypotheses = model.tokenizer.encode([hypothesis_template.replace("{}", label) for label in labels])
         self.room(self.pair_template, int(self.hypotheses.lengths.max()))
 
     def encode(self, columns: Columns) -> Encoded[Array]:
@@ -59,13 +55,9 @@ class ZeroShot(Classification):
         windows = (all_windows if self.long_text == "window" else first_windows)(tokens, room)
         # Each window, beside each hypothesis in turn.
         which = np.tile(np.arange(len(hypotheses)), len(windows.rows))
-        rows, offsets, lengths = (
-            x.repeat(len(hypotheses)) for x in (windows.rows, windows.offsets, windows.lengths)
-        )
+        rows, offsets, lengths = (x.repeat(len(hypotheses)) for x in (windows.rows, windows.offsets, windows.lengths))
         if self.long_text == "truncate":
-            lengths = np.minimum(
-                tokens.lengths[rows], self.room(self.pair_template) - hypotheses.lengths[which]
-            )
+            lengths = np.minimum(tokens.lengths[rows], self.room(self.pair_template) - hypotheses.lengths[which])
         premises = Windows(tokens, rows, offsets, lengths)
         beside = Windows(hypotheses, which, np.zeros_like(which), hypotheses.lengths[which])
         return Encoded(assemble(self.pair_template, premises, beside), rows, cut, windows.lengths)

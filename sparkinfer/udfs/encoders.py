@@ -20,9 +20,7 @@ from sparkinfer.tasks.rerank import Rerank
 from sparkinfer.tasks.zero_shot import HYPOTHESIS, ZeroShot
 
 
-def classification_udf(
-    model: ModelName, top_k: int | None = None, **options: Unpack[CommonOptions]
-) -> ModelUdf:
+def classification_udf(model: ModelName, top_k: int | None = None, **options: Unpack[CommonOptions]) -> ModelUdf:
     """A UDF from a text, or a pair of texts, to `struct<label, score>`.
 
     Args:
@@ -31,9 +29,7 @@ def classification_udf(
     return as_udf(plan(Classification, model, options, top_k=top_k))
 
 
-def ner_udf(
-    model: ModelName, aggregation: Aggregation = "first", **options: Unpack[CommonOptions]
-) -> ModelUdf:
+def ner_udf(model: ModelName, aggregation: Aggregation = "first", **options: Unpack[CommonOptions]) -> ModelUdf:
     """A UDF from a text to `array<struct<word, entity_group, score, start, end>>`.
 
     Args:
@@ -74,9 +70,7 @@ def zero_shot_udf(
     return as_udf(plan(ZeroShot, model, options, labels=labels, **arguments))
 
 
-def question_answering_udf(
-    model: ModelName, *, max_answer_len: int = 15, **options: Unpack[CommonOptions]
-) -> ModelUdf:
+def question_answering_udf(model: ModelName, *, max_answer_len: int = 15, **options: Unpack[CommonOptions]) -> ModelUdf:
     """A UDF from a question and a context to `struct<answer, score, start, end>`.
 
     Args:

@@ -28,14 +28,10 @@ def translation_udf(
         target_lang: Likewise. A model with one target language does not need it.
         prefix: The instruction to put before each sentence, for a model that declares no languages.
     """
-    return as_udf(
-        plan(Translation, model, options, source_lang=source_lang, target_lang=target_lang, prefix=prefix)
-    )
+    return as_udf(plan(Translation, model, options, source_lang=source_lang, target_lang=target_lang, prefix=prefix))
 
 
-def summarization_udf(
-    model: ModelName, *, prefix: str | None = None, **options: Unpack[GeneratingOptions]
-) -> ModelUdf:
+def summarization_udf(model: ModelName, *, prefix: str | None = None, **options: Unpack[GeneratingOptions]) -> ModelUdf:
     """A UDF from a text to its summary. A text longer than the window is summarised in parts.
 
     Args:
@@ -44,9 +40,7 @@ def summarization_udf(
     return as_udf(plan(Summarization, model, options, prefix=prefix))
 
 
-def generation_udf(
-    model: ModelName, *, chat: bool | None = None, **options: Unpack[GeneratingOptions]
-) -> ModelUdf:
+def generation_udf(model: ModelName, *, chat: bool | None = None, **options: Unpack[GeneratingOptions]) -> ModelUdf:
     """A UDF from a prompt to the new text. It is greedy unless `do_sample=True`.
 
     Args:

@@ -52,7 +52,7 @@ def tensorrt_udf(
                 kind = output_type(opened.outputs)
         except DeviceError as error:
             raise OptionError(
-                f"The driver cannot open the engine. Pass schema= with the output's type, such as 'array<float>'. {error}"
+                f"The driver cannot open the engine. Pass schema= with its output, such as 'array<float>'. {error}"
             ) from None
 
     def compute(batches: Batches, _: Sequence[str]) -> Iterator[pa.Array]:

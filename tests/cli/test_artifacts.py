@@ -52,9 +52,7 @@ def entries(tmp_path, monkeypatch):
 
 
 def test_pruning_goes_by_last_use_and_leaves_the_hubs_files(command, entries):
-    assert sorted(
-        line.split()[-1] for line in command("cache", "list").out.splitlines() if line[0] == " "
-    ) == [
+    assert sorted(line.split()[-1] for line in command("cache", "list").out.splitlines() if line[0] == " ") == [
         "copy",
         "new",
         "old",

@@ -32,8 +32,7 @@ def read(spark, tmp_path):
     ("content", "flags"),
     [
         (
-            '\ufeff"ID";Text;\r\n\r\n007;"Zürich, ""the"" city\r\nat night";\r\n;;\r\n'
-            '#2;"5"" disk; C:\\";\n3;;',
+            '\ufeff"ID";Text;\r\n\r\n007;"Zürich, ""the"" city\r\nat night";\r\n;;\r\n#2;"5"" disk; C:\\";\n3;;',
             {},
         ),
         (CLEAN.replace("\n3,\n", "\r\n\r\n3,\r\n").replace("\n#", "\r\n#"), {}),
@@ -89,9 +88,7 @@ def test_json_keeps_its_keys_order_and_values(read, encoding):
         {"text": "é", "z.z": "007", "big": 2**64, "a": {"y": [1.5], "x": True}, "none": None, "empty": {}},
         {"text": None, "z.z": "", "big": 1, "a": None, "none": None, "empty": None},
     ]
-    content = "\ufeff" * (encoding == "utf-8") + "\r\n\r\n".join(
-        json.dumps(r, ensure_ascii=False) for r in rows
-    )
+    content = "\ufeff" * (encoding == "utf-8") + "\r\n\r\n".join(json.dumps(r, ensure_ascii=False) for r in rows)
     found = read({"a.jsonl": content.encode(encoding)}, encoding=encoding)
     assert [list(row.asDict(recursive=True).items()) for row in found] == [list(row.items()) for row in rows]
 

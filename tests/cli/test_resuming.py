@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 FILES, ROWS = 4, 5
 
 
+@pytest.mark.slow
 def test_a_killed_job_resumes_with_each_row_exactly_once(spark, translate, marian, tmp_path):
     source, out, checkpoint = tmp_path / "in", tmp_path / "out", tmp_path / "checkpoint"
     source.mkdir()

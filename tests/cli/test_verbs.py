@@ -81,9 +81,7 @@ def test_tables_are_read_and_written(spark, translate):
     assert translate("table:cli_in", "-o", "table:cli_out").status == 0
     assert spark.table("cli_out").columns == ["text", "translation"] and spark.table("cli_out").count() == 1
     assert "--overwrite" in translate("table:cli_in", "-o", "table:cli_out").refusal
-    assert (
-        "holds, the input" in translate("table:cli_in", "-o", "table:default.CLI_IN", "--overwrite").refusal
-    )
+    assert "holds, the input" in translate("table:cli_in", "-o", "table:default.CLI_IN", "--overwrite").refusal
 
 
 def test_a_table_can_be_the_input_and_the_output_of_a_checkpointed_run(spark, translate, tmp_path):

@@ -86,9 +86,7 @@ def test_every_tensorrt_name_and_argument_list_is_real():
     with double.installed() as ours:
         checked = list(differences(ours.tensorrt, real.api, real.is_rtx))
     assert [(name, problem) for name, problem in checked if problem] == []
-    assert {"IExecutionContext.execute_async_v3", "BuilderFlag.TF32", "Runtime.__init__"} <= dict(
-        checked
-    ).keys()
+    assert {"IExecutionContext.execute_async_v3", "BuilderFlag.TF32", "Runtime.__init__"} <= dict(checked).keys()
 
 
 def test_every_cuda_name_value_and_parameter_is_real(simulated):

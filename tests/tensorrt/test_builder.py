@@ -28,9 +28,7 @@ def built(monkeypatch):
         return set_shape(native, name, *limits)
 
     def spy_profile(config, native):
-        seen["profiles"].append(
-            {name: tuple(map(tuple, native.get_shape(name))) for name in seen.pop("named")}
-        )
+        seen["profiles"].append({name: tuple(map(tuple, native.get_shape(name))) for name in seen.pop("named")})
         return add_profile(config, native)
 
     def spy_build(builder, network, config):

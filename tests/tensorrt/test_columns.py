@@ -41,9 +41,7 @@ def run(anywhere, tmp_path):
 
 def test_rows_of_different_shapes_come_back_in_order(run):
     xs = [[[1, 2]], [[4, 8], [1, 1]], None, [[2, 2]], [[8, 4]], [[1, 4]]]
-    expected = [
-        {"inverse": (1 / np.array(x)).tolist(), "twice": 2 * i} if x else NOTHING for i, x in enumerate(xs)
-    ]
+    expected = [{"inverse": (1 / np.array(x)).tolist(), "twice": 2 * i} if x else NOTHING for i, x in enumerate(xs)]
     assert run(xs) == expected
 
 

@@ -149,9 +149,7 @@ def test_an_input_without_rows_goes_whole_to_each_piece(tmp_path):
 
 
 def test_a_batch_is_not_split_when_an_output_mixes_its_rows(tmp_path):
-    model = save(
-        tmp_path, "g (float[n, 2] x) => (float[2] y) { y = ReduceMax <axes = [0], keepdims = 0> (x) }"
-    )
+    model = save(tmp_path, "g (float[n, 2] x) => (float[2] y) { y = ReduceMax <axes = [0], keepdims = 0> (x) }")
     with opened(model, {"x": ShapeRange((1, 2), (2, 2), (2, 2))}) as engine:
         np.testing.assert_array_equal(engine.start({"x": np.eye(2)})()["y"], [1, 1])
         with pytest.raises(EngineError, match="'y' does not have a row for each input row"):

@@ -41,9 +41,7 @@ def test_each_task_equals_torch(gpu, encoder):
     model = encoder("roberta", "token")
     assert_same_entities(run(Ner, model, TEXTS, options=FLOAT32), run(Ner, model, TEXTS))
     model = encoder("distilbert", "embedding")
-    np.testing.assert_allclose(
-        run(Embedding, model, TEXTS, options=FLOAT32), run(Embedding, model, TEXTS), atol=1e-4
-    )
+    np.testing.assert_allclose(run(Embedding, model, TEXTS, options=FLOAT32), run(Embedding, model, TEXTS), atol=1e-4)
 
 
 def test_the_default_is_half_precision_at_any_batch_size_and_is_built_once(gpu, encoder, builds):
@@ -92,17 +90,13 @@ def test_a_varying_engine_without_a_mask_is_given_no_padding(gpu, encoder, tmp_p
     model = encoder("distilbert", "sequence")
     file = users_onnx(tmp_path, model, "sequence", ["input_ids"])
     engine = build_engine(file, tmp_path / "x.trt", shapes={"input_ids": [(1, 1), (2, 16), (4, 64)]})
-    assert_same_labels(
-        run(Classification, model, TEXTS, options={"engine": engine}), run(Classification, model, TEXTS)
-    )
+    assert_same_labels(run(Classification, model, TEXTS, options={"engine": engine}), run(Classification, model, TEXTS))
 
 
 def test_an_engine_from_another_model_is_refused(gpu, encoder, tmp_path):
     engine = build_engine(encoder("distilbert", "sequence"), tmp_path / "x.trt")
     with pytest.raises(EngineError, match="Pass the model that the engine was built from"):
-        run(
-            Classification, encoder("bert", "sequence"), TEXTS, options={"engine": engine, "on_error": "null"}
-        )
+        run(Classification, encoder("bert", "sequence"), TEXTS, options={"engine": engine, "on_error": "null"})
 
 
 @pytest.mark.parametrize("gpu", ["double"], indirect=True)
@@ -113,9 +107,7 @@ class TestFaults:
             patch.setattr(Engine, "start", lambda *a: lambda: {k: -v for k, v in start(*a)().items()})
             with pytest.raises(EngineError, match="200% away from the model's"):
                 run(Classification, model, TEXTS, options=FLOAT32)
-        assert_same_labels(
-            run(Classification, model, TEXTS, options=FLOAT32), run(Classification, model, TEXTS)
-        )
+        assert_same_labels(run(Classification, model, TEXTS, options=FLOAT32), run(Classification, model, TEXTS))
         assert len(builds) == 2
 
     def test_rows_that_overflow_are_redone_or_refused(self, gpu, encoder, monkeypatch, tmp_path):

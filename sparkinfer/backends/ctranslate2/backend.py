@@ -48,17 +48,13 @@ class CTranslate2(Backend):
         ]
         self._forced_end = settings.get("forced_eos_token_id")
         beams = self._options["beam_size"]
-        self.max_tokens = (
-            max(4096 // beams, 512) if device == "cpu" else int(65536 * placement.share) // beams
-        )
+        self.max_tokens = max(4096 // beams, 512) if device == "cpu" else int(65536 * placement.share) // beams
 
     def start(self, batch: Sequences) -> Callable[[], Array]:
         sources = [list(map(str, ids)) for ids in batch.tolist()]
         if self._causal:
             options = dict(self._options, include_prompt_in_result=False, asynchronous=True)
-            options["max_length"], options["min_length"] = (
-                options.pop(f"{x}_decoding_length") for x in ("max", "min")
-            )
+            options["max_length"], options["min_length"] = (options.pop(f"{x}_decoding_length") for x in ("max", "min"))
             pending = self._model.generate_batch(sources, **options)
             return lambda: generated(self._ids(result.result().sequences[0]) for result in pending)
         # Its default would cut the input silently.

@@ -26,9 +26,7 @@ def convert(model: Model, target: Path) -> None:
         output, logits = source, network(input_ids=torch.tensor([source[:-1]])).logits
     else:
         output = [token % len(network.lm_head.weight) for token in source[:12]]
-        logits = network(
-            input_ids=torch.tensor([source]), decoder_input_ids=torch.tensor([output[:-1]])
-        ).logits
+        logits = network(input_ids=torch.tensor([source]), decoder_input_ids=torch.tensor([output[:-1]])).logits
     expected = logits[0].log_softmax(-1)[range(len(output) - 1), output[1:]]
     try:
         _save(network, target)
@@ -67,9 +65,7 @@ def _save(network: Any, target: Path) -> None:
         spec.register_vocabulary(outputs)
     spec.config.bos_token = spec.config.unk_token = "0"
     spec.config.eos_token = str(np.ravel(config.eos_token_id or 0)[0])
-    spec.config.layer_norm_epsilon = getattr(
-        config, "layer_norm_epsilon", getattr(config, "rms_norm_eps", 1e-5)
-    )
+    spec.config.layer_norm_epsilon = getattr(config, "layer_norm_epsilon", getattr(config, "rms_norm_eps", 1e-5))
     spec.validate()
     spec.optimize()
     spec.save(str(target))

@@ -82,9 +82,7 @@ def _causal_obstacle(card: Card, settings: Mapping[str, Any]) -> str | None:
 
 def decoding_options(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `translate_batch`. Our converted vocabulary names each token by its id."""
-    ends = (
-        settings["eos_token_id"] if isinstance(settings["eos_token_id"], list) else [settings["eos_token_id"]]
-    )
+    ends = settings["eos_token_id"] if isinstance(settings["eos_token_id"], list) else [settings["eos_token_id"]]
     banned = [ids for ids in settings.get("bad_words_ids") or [] if not (len(ids) == 1 and ids[0] in ends)]
     banned += [[token] for token in settings.get("suppress_tokens") or []]
     forces_end = settings.get("forced_eos_token_id") is not None

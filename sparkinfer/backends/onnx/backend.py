@@ -21,9 +21,7 @@ class OnnxBackend(GraphBackend):
         self._session = _open(setup, str(setup.files[USER_FILE if brought else "onnx"] / MODEL_FILE))
         inputs = self._session.get_inputs()
         if any(len(tensor.shape) != 2 for tensor in inputs):
-            raise EngineError(
-                "The ONNX file's inputs are not batches of token ids. Pass a text model's export."
-            )
+            raise EngineError("The ONNX file's inputs are not batches of token ids. Pass a text model's export.")
         self._dtypes = {tensor.name: _DTYPES.get(tensor.type, np.float32) for tensor in inputs}
         self._outputs = [tensor.name for tensor in self._session.get_outputs()]
         rows, length = (size if isinstance(size, int) and size > 0 else None for size in inputs[0].shape)
@@ -42,12 +40,8 @@ class OnnxBackend(GraphBackend):
         parts = []
         for start in range(0, count, step):
             rows = np.minimum(np.arange(start, start + step), count - 1)
-            parts.append(
-                self._session.run(None, {n: v[rows].astype(self._dtypes[n]) for n, v in feeds.items()})
-            )
-        outputs = {
-            name: np.concatenate([part[i] for part in parts])[:count] for i, name in enumerate(self._outputs)
-        }
+            parts.append(self._session.run(None, {n: v[rows].astype(self._dtypes[n]) for n, v in feeds.items()}))
+        outputs = {name: np.concatenate([part[i] for part in parts])[:count] for i, name in enumerate(self._outputs)}
         return lambda: outputs
 
     def close(self) -> None:
@@ -58,17 +52,13 @@ def _open(setup: Setup, file: str) -> Any:
     try:
         import onnxruntime
     except ImportError as error:
-        raise DeviceError(
-            "ONNX Runtime is not installed. Install sparkinfer's `onnx` extra on every node."
-        ) from error
+        raise DeviceError("ONNX Runtime is not installed. Install sparkinfer's `onnx` extra on every node.") from error
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = setup.placement.threads, 4
     gpu = setup.placement.gpu
     provider = "CPUExecutionProvider" if gpu is None else "CUDAExecutionProvider"
-    no_gpu = DeviceError(
-        "ONNX Runtime cannot use this task's GPU. Install onnxruntime-gpu, or pass device='cpu'."
-    )
+    no_gpu = DeviceError("ONNX Runtime cannot use this task's GPU. Install onnxruntime-gpu, or pass device='cpu'.")
     if provider not in onnxruntime.get_available_providers():
         raise no_gpu
     try:
@@ -76,9 +66,7 @@ def _open(setup: Setup, file: str) -> Any:
             file, options, [provider], [{} if gpu is None else {"device_id": gpu, "use_tf32": 0}]
         )
     except Exception as error:
-        raise EngineError(
-            f"ONNX Runtime cannot open the model. Check that the file is whole. {error}"
-        ) from error
+        raise EngineError(f"ONNX Runtime cannot open the model. Check that the file is whole. {error}") from error
     if provider not in session.get_providers():
         raise no_gpu
     return session

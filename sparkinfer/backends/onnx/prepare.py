@@ -30,9 +30,7 @@ def brought(name: str | os.PathLike[str], cache: Cache) -> Entry:
     """A copy of the user's engine or ONNX file, so that it travels as a model does."""
     file = as_path(name)
     if not file.is_file() or not file.stat().st_size:
-        raise EngineError(
-            f"The engine file {file} is missing or empty. Name a file that the driver can read."
-        )
+        raise EngineError(f"The engine file {file} is missing or empty. Name a file that the driver can read.")
     files = {MODEL_FILE if is_onnx(file) else ENGINE_FILE: file}
     if is_onnx(file):
         files |= {data: file.parent / data for data in _external_data(file)}
@@ -51,9 +49,7 @@ def _external_data(file: Path) -> set[str]:
         graph = onnx.load(file, load_external_data=False).graph
     except Exception as error:
         raise EngineError(f"{file} is not a whole ONNX model. Export or copy it again. {error}") from error
-    names = {
-        item.value for tensor in graph.initializer for item in tensor.external_data if item.key == "location"
-    }
+    names = {item.value for tensor in graph.initializer for item in tensor.external_data if item.key == "location"}
     for name in names:
         if Path(name).is_absolute() or ".." in Path(name).parts or not (file.parent / name).is_file():
             raise EngineError(f"{file} keeps weights in {name!r}, which must be a file in the same folder.")
@@ -68,6 +64,4 @@ def _copy(files: dict[str, Path], folder: Path) -> None:
 
 def _require_onnx() -> None:
     if not (find_spec("onnx") and find_spec("onnxruntime")):
-        raise OptionError(
-            "This backend needs onnx and onnxruntime. Install sparkinfer's `onnx` or `tensorrt` extra."
-        )
+        raise OptionError("This backend needs onnx and onnxruntime. Install sparkinfer's `onnx` or `tensorrt` extra.")

@@ -96,9 +96,7 @@ class Network:
         norm = f"{base}embeddings.LayerNorm"
         for number in range(config[family.layers]):
             at = f"{base}{family.layer.format(number)}."
-            shift, inner = (
-                weights.read(f"{at}{name}.bias") for name in (family.attention_out, family.contract)
-            )
+            shift, inner = (weights.read(f"{at}{name}.bias") for name in (family.attention_out, family.contract))
             projected = [at + family.query, at + family.key, at + family.value]
             shortcut = first_only and number == config[family.layers] - 1
             activation = ACTIVATIONS[config[family.activation]]
@@ -124,9 +122,7 @@ class Network:
         x = x.to(self._dtype)
         for layer in self._layers:
             x = self._normalize(x, layer.input_norm)
-            *query, key, value = (
-                layer.project(x).view(len(x), -1, self._heads, self.width // self._heads).unbind(1)
-            )
+            *query, key, value = layer.project(x).view(len(x), -1, self._heads, self.width // self._heads).unbind(1)
             if layer.first_query is not None:
                 x = x.index_select(0, layout.bounds[:-1])
                 query = [layer.first_query(x).unflatten(1, (self._heads, -1))]

@@ -28,9 +28,7 @@ class TensorRTBackend(GraphBackend):
         self._engine = engine = Engine(file, setup.placement.gpu or 0)
         try:
             if any(len(tensor.shape) != 2 for tensor in engine.inputs):
-                raise EngineError(
-                    "The engine's inputs are not batches of token ids. Run it with tensorrt_udf."
-                )
+                raise EngineError("The engine's inputs are not batches of token ids. Run it with tensorrt_udf.")
             ranges = [profile[engine.inputs[0].name] for profile in engine.profiles]
             super().__init__(setup, [t.name for t in engine.inputs], [(r.min[1], r.max[1]) for r in ranges])
         except BaseException:
@@ -64,9 +62,7 @@ def load(setup: Setup) -> TensorRTBackend:
     if USER_FILE not in setup.files:
         return TensorRTBackend(setup, _built(setup, setup.files["onnx"]))
     folder = setup.files[USER_FILE]
-    backend = TensorRTBackend(
-        setup, _built(setup, folder) if (folder / MODEL_FILE).exists() else folder / ENGINE_FILE
-    )
+    backend = TensorRTBackend(setup, _built(setup, folder) if (folder / MODEL_FILE).exists() else folder / ENGINE_FILE)
     backend.check()
     return backend
 
@@ -78,17 +74,13 @@ def text_profiles(onnx_file: Path, window: int) -> list[Profile]:
     graph = onnx.load(onnx_file, load_external_data=False).graph
     weights = {tensor.name for tensor in graph.initializer}
     shapes = {
-        tensor.name: [
-            axis.dim_value if axis.dim_value > 0 else None for axis in tensor.type.tensor_type.shape.dim
-        ]
+        tensor.name: [axis.dim_value if axis.dim_value > 0 else None for axis in tensor.type.tensor_type.shape.dim]
         for tensor in graph.input
         if tensor.name not in weights
     }
     varying = {name: shape for name, shape in shapes.items() if None in shape}
     if any(len(shape) != 2 for shape in varying.values()):
-        raise EngineError(
-            f"The inputs {varying} are not batches of token ids. Give build_engine their shapes."
-        )
+        raise EngineError(f"The inputs {varying} are not batches of token ids. Give build_engine their shapes.")
     bands = [((1, min(32, window)), (8, min(128, window)))]
     for length in sorted({min(64, window), window}):
         rows = max(_BATCH_TOKENS // length, 1)
@@ -97,9 +89,7 @@ def text_profiles(onnx_file: Path, window: int) -> list[Profile]:
 
 
 def _range(declared: Sequence[int | None], *bounds: tuple[int, int]) -> ShapeRange:
-    return ShapeRange(
-        *(tuple(fixed or size for fixed, size in zip(declared, b, strict=True)) for b in bounds)
-    )
+    return ShapeRange(*(tuple(fixed or size for fixed, size in zip(declared, b, strict=True)) for b in bounds))
 
 
 def build_for(gpu: int, onnx_file: Path, profiles: Sequence[Profile]) -> bytes:
@@ -111,9 +101,7 @@ def _built(setup: Setup, onnx_folder: Path) -> Path:
     """The engine for this export, TensorRT and model of GPU. A new one is kept only if it passes the check."""
     gpu, window = setup.placement.gpu or 0, setup.window
     # The folder above an entry is named by its key, which covers the model and the precision.
-    key = key_of(
-        "tensorrt", onnx_folder.parent.name, window, _BATCH_TOKENS, library.load().version, Gpu(gpu).name()
-    )
+    key = key_of("tensorrt", onnx_folder.parent.name, window, _BATCH_TOKENS, library.load().version, Gpu(gpu).name())
 
     def write(folder: Path) -> None:
         log.info("Building a TensorRT engine, which can take minutes. This node keeps it.")

@@ -15,9 +15,7 @@ from sparkinfer.errors import DeviceError, EngineError
 _log = logging.getLogger(__name__)
 
 
-def build(
-    onnx_file: Path, profiles: Sequence[Profile], *, timing_cache: Path | None = None, gpu: int = 0
-) -> bytes:
+def build(onnx_file: Path, profiles: Sequence[Profile], *, timing_cache: Path | None = None, gpu: int = 0) -> bytes:
     """Build an engine for the model of GPU `gpu`, in the precisions that the ONNX file states.
 
     Each profile gives a range for every input of varying shape; a model of fixed shapes needs none.
@@ -77,9 +75,7 @@ def _configure_rtx(api: Any, config: Any, has_gpu: bool) -> None:
         config.set_compute_capability(api.ComputeCapability.CURRENT, 0)
 
 
-def _add_profiles(
-    builder: Any, config: Any, inputs: Mapping[str, Shape], profiles: Sequence[Profile]
-) -> None:
+def _add_profiles(builder: Any, config: Any, inputs: Mapping[str, Shape], profiles: Sequence[Profile]) -> None:
     varying = {name: shape for name, shape in inputs.items() if -1 in shape}
     for profile in profiles or [{}]:
         if unknown := [name for name in profile if name not in inputs]:

@@ -61,8 +61,7 @@ class Gpu:
         self.api.cudaGetLastError()
         if status == self.api.cudaError_t.cudaErrorMemoryAllocation:
             raise MemoryError(
-                f"{function} ran out of memory on GPU {self.index}. "
-                "Lower `batch_size`, or run fewer tasks on each GPU."
+                f"{function} ran out of memory on GPU {self.index}. Lower `batch_size`, or run fewer tasks on each GPU."
             )
         raise DeviceError(
             f"{function} failed on GPU {self.index} with {status.name}. "

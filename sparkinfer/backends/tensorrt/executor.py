@@ -85,9 +85,7 @@ class Executor:
     def _wants_graph(self, key: _Key) -> bool:
         return self._can_capture and len(self._replays) < MAX_GRAPHS and self._seen[key] >= RUNS_BEFORE_GRAPH
 
-    def _start_and_capture(
-        self, key: _Key, shapes: Mapping[str, Shape], feeds: Arrays
-    ) -> Callable[[], Arrays]:
+    def _start_and_capture(self, key: _Key, shapes: Mapping[str, Shape], feeds: Arrays) -> Callable[[], Arrays]:
         # A graph freezes its context's state and every address, and changing either is undefined. So it
         # has a context and a buffer of its own, which nothing else reshapes or moves.
         with ExitStack() as resources:

@@ -52,9 +52,7 @@ class Plan:
         if not content:
             raise EngineError(f"The engine file {path} is empty. Copy or build it again.")
         trt = self.trt
-        self._runtime = trt.call(
-            "TensorRT cannot start. Check the GPU's driver.", trt.api.Runtime, trt.logger
-        )
+        self._runtime = trt.call("TensorRT cannot start. Check the GPU's driver.", trt.api.Runtime, trt.logger)
         self._engine = trt.call(
             f"{trt.version} cannot load {path} on this {self.stream.gpu.name()}. The file must be whole, "
             "and built by the same TensorRT version for the same GPU model. Copy or build it again.",
@@ -62,9 +60,7 @@ class Plan:
             content,
         )
         tensors = [self._tensor(self._engine.get_tensor_name(i)) for i in range(self._engine.num_io_tensors)]
-        is_input = {
-            t.name: self._engine.get_tensor_mode(t.name) == trt.api.TensorIOMode.INPUT for t in tensors
-        }
+        is_input = {t.name: self._engine.get_tensor_mode(t.name) == trt.api.TensorIOMode.INPUT for t in tensors}
         self.inputs = tuple(tensor for tensor in tensors if is_input[tensor.name])
         self.outputs = tuple(tensor for tensor in tensors if not is_input[tensor.name])
         self.profiles = tuple(
@@ -104,9 +100,7 @@ class Plan:
         strategy = self.trt.api.ExecutionContextAllocationStrategy.USER_MANAGED
         if self.trt.is_rtx and one_shape not in self._rtx_configs:
             self._configure_rtx(strategy, one_shape)
-        return self.trt.call(
-            failure, self._engine.create_execution_context, self._rtx_configs.get(one_shape, strategy)
-        )
+        return self.trt.call(failure, self._engine.create_execution_context, self._rtx_configs.get(one_shape, strategy))
 
     def _configure_rtx(self, strategy: Any, one_shape: bool) -> None:
         config = self._rtx_configs[one_shape] = self._engine.create_runtime_config()

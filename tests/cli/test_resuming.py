@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import psutil
 import pyarrow.parquet as pq
+import pytest
 
 FILES, ROWS = 4, 5
 

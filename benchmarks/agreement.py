@@ -18,6 +18,7 @@ STEPS = {
     "reviews": 10,
     "ner_multi": 5,
     "translation": 5,
+    "translation_late_stop": 10,
     "rerank": 3,
     "zero_shot": 10,
     "summarization": 4,
@@ -51,7 +52,7 @@ def through_spark(spark, name, rows, options):
 
 
 def compare(name, rows, ours, theirs):
-    if name == "translation":
+    if name.startswith("translation"):
         from sparkinfer.tasks.sentences import split_sentences
 
         single = [len(split_sentences(row["text"], "en")) == 1 for row in rows]

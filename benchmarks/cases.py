@@ -56,6 +56,12 @@ CASES = {
         lambda data: read(data, "wmt_en_fr"),
         keywords={"source_lang": "en", "target_lang": "fr"},
     ),
+    "translation_late_stop": Case(
+        "translation_udf",
+        "google-t5/t5-small",
+        lambda data: read(data, "wmt_en_fr")[1:],
+        keywords={"source_lang": "en", "target_lang": "fr", "early_stopping": False},
+    ),
     "question_answering": Case(
         "question_answering_udf",
         "distilbert/distilbert-base-cased-distilled-squad",

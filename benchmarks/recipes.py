@@ -54,7 +54,11 @@ def recipe(name):
 
             return answer
         case "translation_udf":
-            return _generating(pipeline("translation_en_to_fr"), max_new_tokens=299)
+            return _generating(
+                pipeline("translation_en_to_fr"),
+                max_new_tokens=299,
+                early_stopping=case.keywords.get("early_stopping", True),
+            )
         case "summarization_udf":
             return _generating(pipeline("summarization"), truncation=True, max_new_tokens=199)
         case "generation_udf":

@@ -56,12 +56,13 @@ _SCALARS = {
 }
 
 
-def log_model(udf: ModelUdf, name: str, **keywords: Any) -> Any:
+def log_model(udf: ModelUdf, name: str, *, pairs: bool = False, **keywords: Any) -> Any:
     """Logs the model's weights, its options and its signature to the active run, and returns MLflow's ModelInfo.
 
     Args:
         udf: What one of the model factories returned.
         name: The model's name within the run.
+        pairs: For a UDF that takes one column or two, whether the model is to take two.
         keywords: For `mlflow.pyfunc.log_model`, such as `registered_model_name`.
     """
     job = job_of(udf)
@@ -74,7 +75,7 @@ def log_model(udf: ModelUdf, name: str, **keywords: Any) -> Any:
             "loader_module": LOADER,
             "data_path": str(Path(temporary, "job")),
             "code_paths": [str(PACKAGE), *keywords.pop("code_paths", [])],
-            "signature": _signature(job),
+            "signature": _signature(job, pairs),
             "pip_requirements": [*map(_pinned, needed), *keywords.pop("extra_pip_requirements", [])],
         }
         return mlflow.pyfunc.log_model(**ours | keywords)
@@ -107,10 +108,11 @@ def _load_pyfunc(data_path: str) -> _Model:
     return _Model(saving.load(Path(data_path), cache_dir=node_folder()))
 
 
-def _signature(job: Job) -> ModelSignature:
+def _signature(job: Job, pairs: bool) -> ModelSignature:
     task = job.task()
     kind = "binary" if task.binary else "string"
-    inputs = [types.ColSpec(kind, name, required=name in task.signatures[0]) for name in task.signatures[-1]]
+    # No column is optional: `spark_udf` would fill a missing one with nulls, which make every result null.
+    inputs = [types.ColSpec(kind, name) for name in task.signatures[-1 if pairs else 0]]
     # Only within a struct does `spark_udf` keep a result as it is.
     output = types.ColSpec(_mlflow_type(pa.struct([(_RESULT, result_type(task, job.options.on_error))])), "output")
     return ModelSignature(types.Schema(list(inputs)), types.Schema([output]))

@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, hf_api, hf_hub_download
 from pyspark import cloudpickle
 
 from sparkinfer import ModelError, OptionError, classification_udf
@@ -22,6 +22,7 @@ from sparkinfer.models.filesystem import as_path, node_folder
 from sparkinfer.runner import saving
 from sparkinfer.spark.delivery import receive
 from sparkinfer.tasks.classification import Classification
+from sparkinfer.tasks.embedding import Embedding
 from tests import tiny
 from tests.helpers import collected, run, runner
 
@@ -135,6 +136,18 @@ def test_a_warm_run_asks_nothing_when_pinned_or_offline(mock_hub, model, monkeyp
         monkeypatch.setattr(hub_utils, "_get_session_from_cache", hub_utils._get_session_from_cache.__wrapped__)
     assert run(Classification, "org/model", TEXTS) == expected
     assert not mock_hub.requests
+
+
+def test_a_part_of_a_download_does_not_pass_for_the_model(mock_hub, model, tmp_path):
+    for name in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+        hf_hub_download("org/model", name, cache_dir=tmp_path / "cache")
+    mock_hub.status = 500
+    with pytest.raises(ModelError, match="may lack the files that declare its pooling"):
+        runner(Embedding, "org/model")
+    without_hub = runner(Classification, "org/model")
+    assert without_hub.run(TEXTS).to_pylist() == run(Classification, model, TEXTS)
+    mock_hub.status = 200
+    assert runner(Classification, "org/model").job.files != without_hub.job.files
 
 
 @pytest.mark.parametrize("status", [429, 500])

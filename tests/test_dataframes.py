@@ -51,6 +51,13 @@ def test_redact_masks_the_entities_and_keeps_nulls(tagged):
     assert collected(tagged.select(redact("body", "found", ["PER", "it's"]))) == only_people
 
 
+def test_redact_leaks_nothing_from_overlapping_entities_and_copes_with_a_book(spark):
+    nested = [("", "A", 1.0, 0, 6), ("", "B", 1.0, 2, 3), ("", "C", 1.0, 7, 8)]
+    many = [("", "N", 1.0, 4 * i, 4 * i + 2) for i in range(50_000)]
+    frame = spark.createDataFrame([("secret x", nested), ("é😀, " * 50_000, many), ("", [])], f"t string, e {ENTITIES}")
+    assert collected(frame.select(redact("t", "e"))) == ["[A][B] [C]", "[N], " * 50_000, ""]
+
+
 def test_redact_takes_the_udfs_result_directly(spark, encoder):
     udf, frame = ner_udf(encoder("bert", "token")), spark.createDataFrame([(SENTENCES[2],)], "text string")
     expected = SENTENCES[2]

@@ -12,7 +12,7 @@ from sparkinfer.tasks.summarization import Summarization
 from tests.helpers import T5, generate, run, runner
 from tests.tiny import SENTENCES
 
-TEXTS = SENTENCES[:5]
+TEXTS = [*SENTENCES[:5], "a"]
 CHAT = "{% for m in messages %}<s>{{ m.role }}: {{ m.content | trim }}</s>{% endfor %}<s>bot:"
 
 

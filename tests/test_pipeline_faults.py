@@ -18,6 +18,11 @@ def test_null_gives_null_and_blank_gives_blank(german):
     assert german.run([None, "", " \n\u200b"]).to_pylist() == [None, "", ""]
 
 
+def test_nothing_is_invented_for_an_invisible_character(german):
+    plain, *others = german.run(["Thank you.", "Thank you. \u200b", "\ufeff\nThank you."]).to_pylist()
+    assert others == [plain, f"\ufeff\n{plain}"]
+
+
 def test_no_sentence_is_dropped(german):
     (text,) = german.run(["The shop opens at nine. Bring your card. Dogs stay outside."]).to_pylist()
     assert text.count(".") == 3

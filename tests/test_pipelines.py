@@ -65,7 +65,7 @@ def test_a_task_without_a_built_in_schema_needs_one(spark, vision):
     reference = pipeline("image-feature-extraction", vision)
     expected = [reference(Image.open(io.BytesIO(png(seed)))) for seed in range(2)]
     np.testing.assert_allclose(results(udf, [png(0), png(1)]), expected, atol=1e-4)
-    with pytest.raises(Exception, match=r"shaped array<struct<label str, score float>>, does not fit"):
+    with pytest.raises(OptionError, match="names 'name', but the pipeline gives struct<label str, score float>"):
         results(
             pipeline_udf("image-classification", vision, "array<struct<name string>>", on_error="null"),
             [png(0)],

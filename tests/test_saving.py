@@ -136,6 +136,13 @@ def test_a_logged_udf_gives_the_same_structured_results(spark, store, encoder, t
     assert "cache" not in (folder / "data" / "job" / "job.json").read_text()
 
 
+def test_a_classifier_can_be_logged_for_pairs(store, encoder):
+    udf = classification_udf(encoder("bert", "sequence"))
+    loaded = mlflow.pyfunc.load_model(log_model(udf, "pairs", pairs=True).model_uri)
+    found = loaded.predict(pd.DataFrame({"text_pair": TEXTS[::-1], "text": TEXTS}))
+    assert list(found["result"]) == rounded(results(udf, TEXTS, TEXTS[::-1]))
+
+
 def test_a_pipeline_model_loads_with_an_empty_cache_and_no_source(spark, encoder, tmp_path, monkeypatch):
     source = shutil.copytree(encoder("distilbert", "sequence"), tmp_path / "source")
     udf = classification_udf(source, top_k=2, engine=users_onnx(source, source, "sequence"))

@@ -66,6 +66,10 @@ def test_keywords_override_the_models_settings(translator):
         assert run(Translation, model, TEXTS, options={"num_beams": 1, "backend": backend}) == greedy
 
 
+def test_the_old_default_of_20_tokens_is_no_limit(translator):
+    assert runner(Translation, translator("marian", max_length=20)).task.settings["max_new_tokens"] == 127
+
+
 def test_ctranslate2_is_refused_where_it_would_differ(translator):
     with pytest.raises(OptionError, match=r"repetition_penalty=1\.5 has no exact counterpart"):
         runner(Translation, translator("marian"), {"backend": "ctranslate2", "repetition_penalty": 1.5})
@@ -95,7 +99,7 @@ def test_the_source_language_may_be_a_column(translator):
     model = translator("nllb")
     english, french = (run(Translation, model, TEXTS, source_lang=s, target_lang="de") for s in ("en", "fr"))
     row = next(i for i in range(len(TEXTS)) if english[i] != french[i])
-    languages = ["en", "fra_Latn", "FR", "de", None, "tlh", "my secret text"]
+    languages = ["en", "fra_Latn", "FR", "deu_Latn", None, "tlh", "my secret text"]
     rows = run(Translation, model, [TEXTS[row]] * 7, languages, options={"on_error": "report"}, target_lang="de")
     assert [r["result"] for r in rows] == [
         english[row],

@@ -1,10 +1,14 @@
 """Pins and downloads a model of the Hugging Face Hub. Only the driver ever does this."""
 
+import json
 import re
 import sys
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 from sparkinfer.errors import ModelError
@@ -58,31 +62,44 @@ def pin(name: str, revision: str | None, token: Token, cache: Cache) -> str:
     return commit
 
 
+def wanted_files(name: str, commit: str, token: Token, cache: Cache) -> list[str] | None:
+    """The commit's small files, and one format of its weights. None if the Hub has never been reached for them."""
+    from huggingface_hub import model_info
+
+    remembered = cache.store.root / f"{key_of('files', name, commit)}.json"
+    with suppress(OSError, ValueError):
+        return list(json.loads(remembered.read_bytes()))
+    try:
+        files = [file.rfilename for file in model_info(name, revision=commit, token=token).siblings or []]
+    except Exception:  # Downloading gives the reason, unless the files are here already.
+        return None
+    weights = _WEIGHTS if any(_matches(file, _WEIGHTS[:2]) for file in files) else [*_WEIGHTS, "pytorch_model*.bin"]
+    wanted = [file for file in files if _matches(file, _SMALL_FILES + weights) and not _matches(file, _OTHER_FORMATS)]
+    with suppress(OSError):
+        remembered.write_text(json.dumps(wanted), encoding="utf-8")
+    return wanted
+
+
 @_progress_only_on_a_terminal()
-def download(name: str, commit: str, token: Token, cache: Cache) -> Path:
-    """Takes one format of the weights: a repository often has five."""
-    from huggingface_hub import snapshot_download
+def download(name: str, commit: str, files: list[str] | None, token: Token, cache: Cache) -> Path:
+    """File by file: when the Hub fails, `snapshot_download` hands back whatever part it has, without a word."""
+    from huggingface_hub import hf_hub_download
 
     log.info("Downloading %s at %s", name, commit)
-    for weights in (_WEIGHTS, ["pytorch_model*.bin"]):
-        try:
-            folder = snapshot_download(
-                name,
-                revision=commit,
-                token=token,
-                cache_dir=cache.downloads,
-                allow_patterns=_SMALL_FILES + weights,
-                ignore_patterns=_OTHER_FORMATS,
-            )
-        except Exception as error:
-            raise _unavailable(name, token, error) from None
-        if any(Path(folder).glob("model*.safetensors")):
-            break
-    else:
-        # When the Hub fails, its client hands back whatever part it has, without a word.
-        if not any(Path(folder).glob("pytorch_model*.bin")):
-            raise _unavailable(name, token, FileNotFoundError("no PyTorch or safetensors weights arrived"))
-    return Path(folder)
+    fetch = partial(hf_hub_download, name, revision=commit, token=token, cache_dir=cache.downloads)
+    try:
+        with ThreadPoolExecutor(8) as pool:
+            config, *_ = pool.map(fetch, dict.fromkeys(["config.json", *(files or [])]))
+    except Exception as error:
+        raise _unavailable(name, token, error) from None
+    folder = Path(config).parent
+    if files is None and not any(_matches(file.name, ["*.safetensors", "*.bin"]) for file in folder.iterdir()):
+        raise _unavailable(name, token, ConnectionError("its files cannot be listed, and its weights are not here"))
+    return folder
+
+
+def _matches(file: str, patterns: list[str]) -> bool:
+    return any(fnmatchcase(file, pattern) for pattern in patterns)
 
 
 def _unavailable(name: str, token: Token, error: Exception) -> ModelError:

@@ -7,6 +7,7 @@ from functools import cached_property, lru_cache
 from importlib.metadata import version
 from pathlib import Path
 
+from sparkinfer.errors import ModelError
 from sparkinfer.models.cache import LAYOUT, Cache, Entry, key_of
 from sparkinfer.models.card import Card, Head
 from sparkinfer.models.manifest import contents, copy_sealed
@@ -36,6 +37,11 @@ def prepare(source: Source, head: Head, pipeline: str | None, trust_remote_code:
 
     def write(folder: Path) -> None:
         root = source.fetch()
+        if head == "embedding" and not source.complete and not (root / "modules.json").exists():
+            raise ModelError(
+                f"The Hub is out of reach, and the local copy of {source.name} may lack the files that declare its "
+                f"pooling. Run once with the Hub or, if it has no such files, pass the folder {root} as the model."
+            )
         if _is_prepared(root, purpose):
             copy_sealed(root, folder)
             return

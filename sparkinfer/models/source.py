@@ -33,6 +33,8 @@ class Source:
     label: str | None = None
     """For the cache's listing, where the name is no use."""
     on_hub: bool = False
+    complete: bool = True
+    """False if the Hub could not tell which files the model has."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Those of the pipeline that the model came in."""
     saved_job: Mapping[str, Any] = field(default_factory=dict)
@@ -72,7 +74,11 @@ def _folder(folder: Path) -> Source:
 
 def _hub(name: str, revision: str | None, token: hub.Token, cache: Cache) -> Source:
     commit = hub.pin(name, revision, token, cache)
-    return Source(name, commit, [name, commit], partial(hub.download, name, commit, token, cache), on_hub=True)
+    files = hub.wanted_files(name, commit, token, cache)
+    fetch = partial(hub.download, name, commit, files, token, cache)
+    # What another program left in the Hub's cache may be only a part, and must not stand for the commit.
+    identity = [name, commit, None if files else sorted(file.name for file in fetch().iterdir())]
+    return Source(name, commit, identity, fetch, on_hub=True, complete=bool(files))
 
 
 def _logged(logged: registry.Logged, token: hub.Token, cache: Cache) -> Source:

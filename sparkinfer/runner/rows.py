@@ -1,7 +1,6 @@
 """One batch of rows: which need computing, and how their results go back in order."""
 
 import hashlib
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +10,8 @@ import pyarrow as pa
 from sparkinfer.errors import RowError
 from sparkinfer.options import OnError
 from sparkinfer.sequences import Array
-from sparkinfer.tasks.base import Columns, Task
+from sparkinfer.tasks.base import Columns, Task, has_content
 
-_has_content = re.compile(r"[^\s\x00-\x1f\x7f-\x9f\xad\u200b-\u200f\u2060\ufeff]").search
 _NULL, _BLANK = range(2)
 
 MOST_CHARACTERS = 10_000_000
@@ -40,7 +38,7 @@ class Rows:
         self._null = np.array([None in row for row in numbers], bool)
         wanted = ~self._null
         for column in task.text_columns(self._columns):
-            wanted &= np.array([not isinstance(x, str) or bool(_has_content(x)) for x in column], bool)
+            wanted &= np.array([not isinstance(x, str) or bool(has_content(x)) for x in column], bool)
 
         # Each row points into the results so far, which begin with those for a null and for a blank.
         self._slots = np.where(self._null, _NULL, _BLANK)

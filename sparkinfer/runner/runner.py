@@ -110,6 +110,8 @@ class Runner:
                 failures = {i: failures[copy] for i, copy in enumerate(copies.tolist()) if copy in failures}
             try:
                 results = self.task.decode(encoded, outputs)
+            except OptionError:
+                raise
             except Exception as error:
                 self._bisect(rows, chosen, computer, error)
                 return

@@ -24,27 +24,29 @@ def redact(text: Column | str, entities: Column | str, labels: Sequence[str] | s
     if labels is not None:
         wanted = [labels] if isinstance(labels, str) else list(labels)
         entities = functions.filter(entities, lambda entity: entity["entity_group"].isin(wanted))
-    spans = functions.transform(
-        entities, lambda e: functions.struct(*(e[f].alias(f) for f in ("start", "end", "entity_group")))
+    starts = functions.transform(
+        entities, lambda e: functions.struct(e["start"].alias("start"), e["entity_group"].alias("label"))
     )
-
-    def state(source: Column, done: Column, at: Column) -> Column:
-        # The text rides along, since a lambda may not refer to the result of a Python UDF.
-        return functions.struct(source.alias("text"), done.alias("done"), at.alias("at"))
-
-    def mask(so_far: Column, span: Column) -> Column:
-        kept = so_far["text"].substr(so_far["at"] + 1, span["start"] - so_far["at"])
-        done = functions.concat(so_far["done"], kept, functions.format_string("[%s]", span["entity_group"]))
-        return state(so_far["text"], done, functions.greatest(so_far["at"], span["end"].cast("int")))
-
-    def finish(so_far: Column) -> Column:
-        return functions.concat(
-            so_far["done"], so_far["text"].substr(so_far["at"] + 1, functions.length(so_far["text"]))
-        )
-
-    return functions.aggregate(
-        functions.array_sort(spans), state(text, functions.lit(""), functions.lit(0)), mask, finish
+    # Starts and ends are sorted apart, so that no gap between them lies within an entity, even where some overlap.
+    row = functions.struct(
+        functions.split(text, "").alias("characters"),
+        functions.array_sort(starts).alias("starts"),
+        functions.concat(functions.array(functions.lit(0)), functions.array_sort(entities["end"])).alias("ends"),
     )
+    # Within a lambda, each part of the row is computed once, and a character is found without a scan.
+    return functions.transform(functions.array(row), _masked)[0]
+
+
+def _masked(row: Column) -> Column:
+    def gap_and_label(begin: Column, i: Column) -> Column:
+        following = functions.get(row["starts"], i)
+        end = functions.coalesce(following["start"], functions.size(row["characters"]))
+        gap = functions.transform(functions.sequence(begin, end - 1), lambda at: functions.get(row["characters"], at))
+        label = functions.concat(functions.lit("["), following["label"], functions.lit("]"))
+        return functions.concat_ws("", functions.when(begin < end, gap), label)
+
+    pieces = functions.transform(row["ends"], gap_and_label)
+    return functions.when(row["characters"].isNotNull(), functions.array_join(pieces, ""))
 
 
 @dataclass(frozen=True, repr=False)

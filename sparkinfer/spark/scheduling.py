@@ -85,7 +85,7 @@ def _profile(session: SparkSession, tasks_per_gpu: int) -> Any:
 def _slots(session: SparkSession) -> int:
     """The tasks that run at once, on the executors that are up or that the configuration promises."""
     if is_connect(session):  # A range has as many partitions as the cluster has cores.
-        cores = session.range(1 << 16).select(functions.max(functions.spark_partition_id())).collect()[0][0] + 1
+        cores = session.range(1 << 16).select(functions.spark_partition_id()).distinct().count()
     else:
         cores = session.sparkContext.defaultParallelism
     each = _number(session, "spark.executor.cores")

@@ -1,5 +1,6 @@
 """What the runner asks of a task."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,9 @@ from sparkinfer.models.card import Head, Template
 from sparkinfer.models.prepared import Model
 from sparkinfer.options import CommonOptions, LongText, Options
 from sparkinfer.sequences import Array, Sequences
+
+has_content = re.compile(r"[^\s\x00-\x1f\x7f-\x9f\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]").search
+"""Whether a text has more than white space and invisible characters."""
 
 State = TypeVar("State")
 Columns = Sequence[Sequence[Any]]

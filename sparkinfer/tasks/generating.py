@@ -26,8 +26,9 @@ class Generating(Task[State]):
         """The model's settings, under those that it declares for this task, under the user's."""
         check_positive(num_beams=overrides.get("num_beams"), max_new_tokens=overrides.get("max_new_tokens"))
         settings = {**self.card.generation, **for_task, **overrides, "num_return_sequences": 1}
-        # max_length counts the decoder's start token. Without it, generate would stop at 20 tokens.
-        total = settings.pop("max_length", None) or self.card.window
+        # max_length counts the decoder's start token. 20 is generate's own default, which old checkpoints saved.
+        total = settings.pop("max_length", None)
+        total = self.card.window if total in (None, 20) else total
         positions = self.card.max_positions
         settings.setdefault("max_new_tokens", min(total, positions or total) - 1)
         if positions and settings["max_new_tokens"] > positions:

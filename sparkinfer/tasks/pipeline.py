@@ -83,11 +83,11 @@ class Pipeline(Task[None]):
 
     def decode(self, encoded: Encoded[None], outputs: Array) -> pa.Array:
         values = outputs.tolist()
+        for value in values:
+            _check_fields(value, self.result_type)
         try:
-            for value in values:
-                _check_fields(value, self.result_type)
             return pa.array(values, self.result_type)
-        except (pa.ArrowException, KeyError, TypeError, ValueError):
+        except (pa.ArrowException, TypeError, ValueError):
             raise RowError(
                 f"The pipeline's output, shaped {_shape(values[0])}, does not fit {self.result_type}. Pass schema=."
             ) from None
@@ -99,6 +99,8 @@ def _check_fields(value: Any, kind: pa.DataType) -> None:
         _check_fields(value[0], kind.value_type)
     elif isinstance(value, dict) and pa.types.is_struct(kind):
         for field in kind:
+            if field.name not in value:
+                raise OptionError(f"schema names {field.name!r}, but the pipeline gives {_shape(value)}.")
             _check_fields(value[field.name], field.type)
 
 

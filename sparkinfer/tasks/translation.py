@@ -11,7 +11,7 @@ from sparkinfer.errors import OptionError
 from sparkinfer.models.prepared import Model
 from sparkinfer.options import Options, check_value
 from sparkinfer.sequences import Array, Sequences
-from sparkinfer.tasks.base import Columns, Encoded, Refusal
+from sparkinfer.tasks.base import Columns, Encoded, Refusal, has_content
 from sparkinfer.tasks.generating import Generating
 from sparkinfer.tasks.languages import Route, directions, find_code, iso_code
 from sparkinfer.tasks.pieces import Cutter
@@ -119,7 +119,9 @@ class Translation(Generating[_State]):
     def _is_target(self, language: str) -> bool:
         if self.target is None:
             return False
-        codes = [*self.directions.routes, self.target]
+        codes = list(self.directions.routes)
+        if find_code(self.target, codes) is None:
+            codes.append(self.target)
         return find_code(language, codes) == find_code(self.target, codes)
 
     def _lacks(self, source: str) -> str:
@@ -127,6 +129,8 @@ class Translation(Generating[_State]):
         return f"This model does not translate from {source}. Its sources for this target are {sources}."
 
     def _tokenize(self, texts: Sequence[str], routes: dict[int, Route], spans: list[tuple[int, Span]]) -> list[_Piece]:
+        # Given only an invisible character, a model invents a sentence.
+        spans = [(row, span) for row, span in spans if has_content(texts[row], *span)]
         sources = [routes[row].prefix + texts[row][start:end] for row, (start, end) in spans]
         tokens = self.model.tokenizer.encode(sources).tolist()
         return [_Piece(row, span, ids) for (row, span), ids in zip(spans, tokens, strict=True)]

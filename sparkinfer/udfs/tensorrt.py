@@ -56,7 +56,7 @@ def tensorrt_udf(
             ) from None
 
     def compute(batches: Batches, _: Sequence[str]) -> Iterator[pa.Array]:
-        file, gpu = link.open()[USER_FILE].path / ENGINE_FILE, task_placement("auto").gpu or 0
+        file, gpu = link.open()[USER_FILE].path / ENGINE_FILE, task_placement(0).gpu or 0
         for columns in batches:
             counters = Counters(backends={"tensorrt"}, devices={f"cuda:{gpu}"})
             loaded = hold(entry.key, gpu, lambda: Engine(file, gpu))

@@ -55,7 +55,10 @@ class CTranslate2(Backend):
         if self._causal:
             options = dict(self._options, include_prompt_in_result=False, asynchronous=True)
             options["max_length"], options["min_length"] = (options.pop(f"{x}_decoding_length") for x in ("max", "min"))
-            pending = self._model.generate_batch(sources, **options)
+            # One prompt of a single token makes it return the whole batch's prompts as their output.
+            longer = int((batch.lengths > 1).sum())
+            parts = filter(None, (sources[:longer], sources[longer:]))
+            pending = [result for part in parts for result in self._model.generate_batch(part, **options)]
             return lambda: generated(self._ids(result.result().sequences[0]) for result in pending)
         # Its default would cut the input silently.
         pending = self._model.translate_batch(

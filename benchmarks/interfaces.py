@@ -19,7 +19,7 @@ from benchmarks.cases import CASES
 from benchmarks.speed import job, plain_udf, rows_of
 from benchmarks.timing import report, seconds
 
-CASE, SIZES, ROUNDS = "sst2", (10, 1200), 3
+CASE, SIZES, ROUNDS = "sst2", (10, 700), 3
 QUIET = {"spark.ui.showConsoleProgress": "false"}
 _CONNECT = {
     "spark.plugins": "org.apache.spark.sql.connect.SparkConnectPlugin",

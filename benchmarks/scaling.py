@@ -133,7 +133,7 @@ def _alone(model_job, texts, barrier):
 
 
 def cores(data):
-    udf, chosen = CASES["sst2"].udf(), rows_of("sst2", data)[:1600]
+    udf, chosen = CASES["sst2"].udf(), rows_of("sst2", data)[:800]
     spark = session(2)
     frame = frame_of(spark, chosen, ["text"])
     job(udf, frame)
@@ -141,7 +141,7 @@ def cores(data):
     context, took = multiprocessing.get_context("spawn"), {}
     with context.Manager() as manager, context.Pool(2) as pool:
         for count in (1, 2):
-            share = (udf.job, [text for (text,) in chosen[:800]], manager.Barrier(count))
+            share = (udf.job, [text for (text,) in chosen[:400]], manager.Barrier(count))
             took[count] = max(pool.starmap(_alone, [share] * count, chunksize=1))
     print(f"cores: two give {sorted(ratios)[1]:.2f}x through Spark, and {2 * took[1] / took[2]:.2f}x as two processes")
 

@@ -20,21 +20,21 @@ from sparkinfer.spark.session import get_session
 # Rows a round. The recipe gets a part of them where it is slow, and every job still lasts several seconds.
 ROWS = {
     "sst2": (2400, 1200),
-    "reviews": (200, 100),
-    "ner": (1000, 500),
-    "embedding": (6000, 6000),
-    "translation": (200, 48),
-    "question_answering": (300, 150),
-    "rerank": (600, 600),
-    "zero_shot": (500, 200),
-    "summarization": (12, 12),
-    "generation": (300, 200),
+    "reviews": (100, 50),
+    "ner": (500, 200),
+    "embedding": (3000, 3000),
+    "translation": (160, 32),
+    "question_answering": (100, 60),
+    "rerank": (240, 240),
+    "zero_shot": (160, 60),
+    "summarization": (6, 6),
+    "generation": (160, 100),
 }
 BATCH_SIZES = {
-    "summarization": (1, 4),
-    "translation": (8, 16, 32),
+    "summarization": (1, 3),
+    "translation": (4, 16),
     "embedding": (16, 32, 64),
-    "generation": (16, 64),
+    "generation": (16, 50),
 }
 ROUNDS = 3
 
@@ -90,9 +90,11 @@ def measure(spark, name, data, with_fast):
         rivals["sparkinfer, precision=fast"] = (case.udf(precision="fast"), count)
     if case.factory in experts.SIZES:
         experts.convert(name)
-        size, peer = tuned(experts.expert, name, experts.SIZES[case.factory], rows[-count // 6 :])
+        size, peer = tuned(
+            experts.expert, name, experts.SIZES[case.factory], rows[-count // (3 if name == "translation" else 6) :]
+        )
         rivals[f"expert, {size} tokens a batch"] = (peer, count)
-    sample = {"summarization": 4, "translation": 32}.get(name, recipe_count // 10)
+    sample = {"summarization": 3, "translation": 16, "generation": 50}.get(name, max(recipe_count // 10, 16))
     size, peer = tuned(recipe, name, BATCH_SIZES.get(name, (1, 4, 16)), rows[-sample:])
     rivals[f"recipe, batch size {size}"] = (peer, recipe_count)
 

@@ -69,6 +69,8 @@ class TransformersGenerator(TorchBackend):
         # A source token costs keys and values in each layer, for itself and for about two output tokens.
         cached = 6 * getattr(config, "num_hidden_layers", 24) * getattr(config, "hidden_size", 1024)
         self.max_tokens = self.token_budget(2 * beams * cached * self.dtype.itemsize, most=32768)
+        if not self.on_gpu:  # Each step reads all the weights for a few rows, so a larger batch pays here.
+            self.max_tokens = max(self.max_tokens * 8 // beams, self.max_tokens)
         # These settings would count a causal model's padding as part of its prompt.
         reads_padding = self._causal and any(map(setup.settings.get, ("min_length", "no_repeat_ngram_size")))
         self.max_rows = 1 if reads_padding else 4096 // beams or 1

@@ -48,16 +48,20 @@ def save(model: Any, tokenizer: Any, cache: Cache) -> Entry:
 
 def pipeline_settings(pipeline: Any) -> dict[str, Any]:
     """The keywords that a pipeline was made with. Empty for anything else."""
-    settings = languages_of(getattr(pipeline, "task", ""))
-    # Newer pipelines move generation keywords into a configuration, among defaults of their own that we do not want.
-    configs = (getattr(pipeline, name, None) for name in ("generation_config", "_default_generation_config"))
-    if hasattr(pipeline, "_forward_params") and (own := next(configs)) is not None:
-        others = (next(configs), pipeline.model.generation_config)
+    if not hasattr(pipeline, "_forward_params"):
+        return {}
+    settings = languages_of(pipeline.task)
+    # Where a pipeline keeps its generation keywords differs between versions. Some mix them into a
+    # configuration, among defaults of their own that we do not want.
+    keywords = dict(getattr(pipeline, "_generate_kwargs", {}))
+    if own := keywords.pop("generation_config", None) or vars(pipeline).get("generation_config"):
+        others = [
+            c for c in (getattr(pipeline, "_default_generation_config", None), pipeline.model.generation_config) if c
+        ]
         for name in GenerationSettings.__annotations__:
-            if all(getattr(own, name, None) != getattr(other, name, None) for other in others if other is not None):
+            if all(getattr(own, name, None) != getattr(other, name, None) for other in others):
                 settings[name] = getattr(own, name)
-    for stage in ("_preprocess_params", "_forward_params", "_postprocess_params"):
-        settings |= getattr(pipeline, stage, {})
+    settings |= keywords | pipeline._preprocess_params | pipeline._forward_params | pipeline._postprocess_params
     settings |= settings.pop("tokenizer_params", None) or {}
     return {name: value.value if isinstance(value, Enum) else value for name, value in settings.items()}
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import constants, hf_api, hf_hub_download
+from huggingface_hub.utils import _http as hub_utils
 from pyspark import cloudpickle
 
 from sparkinfer import ModelError, OptionError, classification_udf
@@ -131,7 +132,7 @@ def test_a_warm_run_asks_nothing_when_pinned_or_offline(mock_hub, model, monkeyp
     mock_hub.requests.clear()
     assert run(Classification, "org/model", TEXTS, options={"revision": COMMIT}) == expected
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    if hasattr(hub_utils := __import__("huggingface_hub").utils._http, "reset_sessions"):
+    if hasattr(hub_utils, "reset_sessions"):
         hub_utils.reset_sessions()  # Older clients read the setting once a session.
         monkeypatch.setattr(hub_utils, "_get_session_from_cache", hub_utils._get_session_from_cache.__wrapped__)
     assert run(Classification, "org/model", TEXTS) == expected

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from importlib import import_module
 from pathlib import Path
 
 import pyspark
@@ -108,8 +109,19 @@ def test_executors_that_cannot_see_the_drivers_files_build_one_engine_and_equal_
     assert metrics(udf).backends == {"tensorrt"}
     assert len(list(node.glob("*/tensorrt-*/*/model.trt"))) == 1
     assert len(list(node.glob(f"*/{udf.job.files['model'].key}/*/model.safetensors"))) == 1
-    where = F.udf(lambda: sys.modules["sparkinfer"].__file__ if __import__("sparkinfer") else None)
+    where = F.udf(lambda: import_module("sparkinfer").__file__)
     assert ".zip/sparkinfer/" in collected(spark.range(1).select(where()))[0]
+
+
+def test_a_cache_that_the_executors_share_does_not_travel_through_spark(spark, doubling, tmp_path, node, monkeypatch):
+    monkeypatch.setattr(
+        "sparkinfer.models.filesystem._filesystem_type", lambda path: "nfs" * (tmp_path in path.parents)
+    )
+    udf = tensorrt_udf(shutil.copy(doubling, tmp_path / "m.trt"), "array<float>", cache_dir=tmp_path / "nfs")
+    files, copies = spark.sparkContext.listFiles, len(list(node.glob("*/engine-*/*/model.trt")))
+    assert collected(numbers(spark, 4, 4).select(udf("x"))) == [[2 * i, 2] for i in range(4)]
+    assert not [name for name in spark.sparkContext.listFiles if name not in files and "engine" in name]
+    assert len(list(node.glob("*/engine-*/*/model.trt"))) == copies + 1
 
 
 def test_tasks_per_gpu_doubles_the_tasks_that_run_at_once(spark, tmp_path, caplog):

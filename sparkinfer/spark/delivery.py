@@ -1,5 +1,6 @@
 """Gets prepared files, and this package, to executors that cannot read the driver's disk."""
 
+import os
 import zipfile
 from collections.abc import Mapping
 from functools import partial
@@ -22,20 +23,22 @@ _sent: WeakKeyDictionary[object, set[str]] = WeakKeyDictionary()
 def send(session: SparkSession, files: Mapping[str, Entry]) -> None:
     """On the driver. Each file goes once to an application, and Spark takes it once to each executor."""
     connect = is_connect(session)
+    if connect:
+        add_code, add_file = (partial(session.addArtifacts, **{kind: True}) for kind in ("pyfile", "file"))
+    else:
+        add_code, add_file = partial(session.sparkContext.addPyFile), partial(session.sparkContext.addFile)
     sent = _sent.setdefault(session if connect else session.sparkContext, set())
     if "package" not in sent:
-        sources = sorted(PACKAGE.rglob("*.py"))
-        if sources:  # None when this package was itself imported from an archive that Spark distributes.
-            archive = _archive(key_of("sparkinfer", list(map(stamp, sources))), PACKAGE.parent, sources)
-            session.addArtifacts(archive, pyfile=True) if connect else session.sparkContext.addPyFile(archive)
+        # There are no sources when this package was itself imported from an archive that Spark distributes.
+        if sources := sorted(PACKAGE.rglob("*.py")):
+            add_code(_archive(key_of("sparkinfer", list(map(stamp, sources))), PACKAGE.parent, sources))
         sent.add("package")
     if is_local(session) and not connect:
         return
     for entry in files.values():
         if entry.key not in sent and not _executors_see(session, entry.path):
             folder = entry.local()
-            archive = _archive(entry.key, folder, sorted(file for file in folder.rglob("*") if file.is_file()))
-            session.addArtifacts(archive, file=True) if connect else session.sparkContext.addFile(archive)
+            add_file(_archive(entry.key, folder, sorted(file for file in folder.rglob("*") if file.is_file())))
         sent.add(entry.key)
 
 
@@ -58,7 +61,7 @@ def _executors_see(session: SparkSession, folder: Path) -> bool:
     if not is_networked(folder):
         return False
     marker = str(folder / MANIFEST)
-    exists = functions.udf(lambda: __import__("os").access(marker, 4), "boolean")
+    exists = functions.udf(lambda: os.access(marker, os.R_OK), "boolean")
     return all(row[0] for row in session.range(0, 8, 1, 8).select(exists()).collect())
 
 

@@ -126,8 +126,7 @@ def test_a_logged_udf_gives_the_same_structured_results(spark, store, encoder, t
     rows = collected(frame.select(mlflow.pyfunc.spark_udf(spark, uri)("text")["result"]))
     assert rows[:-2] == rounded(expected[:-2])
     no_label = {"label": None, "score": None, "scores": []}
-    null_text = None if int(pd.__version__[0]) >= 3 else "None"
-    blank_and_null = {"ner": [[], []], "classification": [no_label] * 2, "translation": ["", null_text]}
+    blank_and_null = {"ner": [[], []], "classification": [no_label] * 2, "translation": ["", "None"]}
     assert rows[-2:] == blank_and_null.get(task, [None, None])
 
     folder = Path(mlflow.artifacts.download_artifacts(uri, dst_path=tmp_path / "files"))

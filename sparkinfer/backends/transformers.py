@@ -73,7 +73,10 @@ class TransformersGenerator(TorchBackend):
             self.max_tokens = max(self.max_tokens * 8 // beams, self.max_tokens)
         # These settings would count a causal model's padding as part of its prompt.
         reads_padding = self._causal and any(map(setup.settings.get, ("min_length", "no_repeat_ngram_size")))
-        self.max_rows = 1 if reads_padding else 4096 // beams or 1
+        # Older versions of 4 go on searching for a row that is done, as long as another in its batch is not.
+        stops_together = transformers.__version__ < "5" and not hasattr(self._network, "_check_early_stop_heuristic")
+        stops_together &= beams > 1 and setup.settings.get("early_stopping") is not True
+        self.max_rows = 1 if reads_padding or stops_together else 4096 // beams or 1
 
     @torch.inference_mode()
     def start(self, batch: Sequences) -> Callable[[], Array]:

@@ -51,6 +51,13 @@ class CTranslate2(Backend):
         self.max_tokens = max(4096 // beams, 512) if device == "cpu" else int(65536 * placement.share) // beams
 
     def start(self, batch: Sequences) -> Callable[[], Array]:
+        wait = self._submit(batch)
+        if self._model.device != "cpu":
+            return wait
+        outputs = wait()  # Tokenizing meanwhile would take a core that is another task's.
+        return lambda: outputs
+
+    def _submit(self, batch: Sequences) -> Callable[[], Array]:
         sources = [list(map(str, ids)) for ids in batch.tolist()]
         if self._causal:
             options = dict(self._options, include_prompt_in_result=False, asynchronous=True)

@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 PINS ?= requirements/newest.txt
 DATA ?= data
+# Packages are installed uncompiled. Without bytecode, every Spark worker would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint benchmark java
 
@@ -21,7 +23,7 @@ lint: $(VENV)/installed
 benchmark: java
 	$(MAKE) VENV=.venv-bench PINS=requirements/benchmarks.txt .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.agreement $(DATA)
-	.venv-bench/bin/python -m benchmarks.speed $(DATA)
+	.venv-bench/bin/python -m benchmarks $(DATA)
 
 java:
 	@"$(if $(JAVA_HOME),$(JAVA_HOME)/bin/java,java)" -version >/dev/null 2>&1 || { \

@@ -1,6 +1,6 @@
 """Compares our results, through Spark, with the references', and scores both on the public labels.
 
-python -m benchmarks.agreement DATA [CASE ...] [--option precision=fast]
+python -m benchmarks.agreement DATA [CASE ...] [--option backend=onnx] [--fast]
 """
 
 import argparse
@@ -12,10 +12,12 @@ import numpy as np
 from benchmarks import scores
 from benchmarks.cases import CASES
 from benchmarks.recipes import recipe
+from benchmarks.workload import session
 
 # Every nth row, where the reference is slow.
 STEPS = {
     "reviews": 10,
+    "mixed": 5,
     "ner_multi": 5,
     "translation": 5,
     "translation_late_stop": 10,
@@ -25,10 +27,6 @@ STEPS = {
     "generation": 20,
 }
 SAVED = Path("build/references")
-
-
-def sample(name, data):
-    return CASES[name].rows(data)[:: STEPS.get(name, 1)]
 
 
 def reference(name, rows):
@@ -64,30 +62,34 @@ def compare(name, rows, ours, theirs):
     if name == "embedding":
         cosines = (np.array(ours) * theirs).sum(1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1)
         return f"lowest cosine {cosines.min():.7f}"
-    same, error = 0, 0.0
-    for pair in zip(ours, theirs, strict=True):
-        a, b = (side if isinstance(side, list) else [side] for side in pair)
-        keys = [[[item.get(k) for k in ("label", "entity_group", "start", "end")] for item in x] for x in (a, b)]
-        if keys[0] == keys[1]:
-            same += 1
-            error = max([error, *(abs(x["score"] - y["score"]) for x, y in zip(a, b, strict=True))])
-    return f"same labels and spans on {same / len(ours):.2%}, scores within {error:.1e}"
+    a, b = _scored_items(ours), _scored_items(theirs)
+    same = a.keys() & b.keys()
+    error = max(abs(a[key] - b[key]) for key in same)
+    total = max(len(a), len(b))
+    return f"same on {len(same) / total:.2%} of {total} labels or spans, scores within {error:.1e}"
+
+
+def _scored_items(results):
+    return {
+        (row, *map(item.get, ("label", "entity_group", "start", "end"))): item["score"]
+        for row, result in enumerate(results)
+        for item in (result if isinstance(result, list) else [result])
+    }
 
 
 def main():
-    from sparkinfer.spark.session import get_session
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("cases", nargs="*", default=list(CASES))
     parser.add_argument("--option", action="append", default=[], help="NAME=VALUE, for our factory")
+    parser.add_argument("--fast", action="store_true", help="compare precision='fast' with our default, on all rows")
     arguments = parser.parse_args()
     options = dict(option.split("=") for option in arguments.option)
-    spark = get_session("local[2]", **{"spark.ui.showConsoleProgress": "false"})
+    spark = session()
     for name in arguments.cases:
-        rows = sample(name, arguments.data)
-        theirs = reference(name, rows)
-        backend, ours = through_spark(spark, name, rows, options)
+        rows = CASES[name].rows(arguments.data)[:: 1 if arguments.fast else STEPS.get(name, 1)]
+        theirs = through_spark(spark, name, rows, options)[1] if arguments.fast else reference(name, rows)
+        backend, ours = through_spark(spark, name, rows, options | ({"precision": "fast"} if arguments.fast else {}))
         print(f"{name}, {len(rows)} rows, {backend}: {compare(name, rows, ours, theirs)}", flush=True)
         if score := scores.BY_CASE.get(name):
             print(f"  ours: {score(rows, ours)}; reference: {score(rows, theirs)}", flush=True)

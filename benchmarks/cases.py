@@ -38,6 +38,11 @@ def _stsb(data):
     return [{"text": row[side], "score": row["score"]} for row in read(data, "stsb") for side in "ab"]
 
 
+def _mixed(data):
+    """Ten sentences to a review."""
+    return [*read(data, "wmt_en_fr"), *read(data, "reviews")[:300]]
+
+
 def _prompts(data):
     return [{"text": " ".join(row["text"].split()[:12])} for row in read(data, "wmt_en_fr")]
 
@@ -47,6 +52,7 @@ PAIR = ("question", "context")
 CASES = {
     "sst2": Case("classification_udf", SST2, lambda data: read(data, "sst2")),
     "reviews": Case("classification_udf", SST2, lambda data: read(data, "reviews"), keywords={"long_text": "truncate"}),
+    "mixed": Case("classification_udf", SST2, _mixed, keywords={"long_text": "truncate"}),
     "ner": Case("ner_udf", "dslim/bert-base-NER", lambda data: read(data, "ner")),
     "ner_multi": Case("ner_udf", "dslim/bert-base-NER", lambda data: read(data, "ner_multi")),
     "embedding": Case("embedding_udf", "sentence-transformers/all-MiniLM-L6-v2", _stsb),

@@ -1,5 +1,7 @@
-"""The peer called the expert: a hand-tuned UDF, with sorted batches on ONNX Runtime or CTranslate2 at float32."""
+"""The experts: hand-tuned UDFs with sorted batches, on ONNX Runtime or CTranslate2 at float32, or on OpenVINO."""
 
+import json
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -13,7 +15,7 @@ _NETWORKS = {
     "ner_udf": "AutoModelForTokenClassification",
     "embedding_udf": "AutoModel",
 }
-SIZES = dict.fromkeys(_NETWORKS, (256, 512, 1024, 2048)) | {"translation_udf": (512, 1024, 2048)}
+SIZES = dict.fromkeys(_NETWORKS, (256, 512, 1024, 2048)) | {"translation_udf": (256, 512, 1024, 2048)}
 """The tokens in a batch to choose among."""
 
 
@@ -40,7 +42,7 @@ def convert(name):
         example = torch.tensor([[1, 1, 1, 0]] * 2)
         names = ["input_ids", "attention_mask"]
         axes = {name: {0: "batch", 1: "length"} for name in names}
-        file = str(folder / "model.onnx")
+        file = str(folder / "plain.onnx")
         torch.onnx.export(
             network,
             (example, example.clone()),
@@ -52,13 +54,14 @@ def convert(name):
         )
         config = network.config
         # Fuses attention, GELU and the layer norms.
-        optimize_model(file, "bert", config.num_attention_heads, config.hidden_size).save_model_to_file(file)
+        fused = optimize_model(file, "bert", config.num_attention_heads, config.hidden_size)
+        fused.save_model_to_file(str(folder / "fused.onnx"))
         config.save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(case.model).save_pretrained(folder)
 
 
 @cache
-def expert(name):
+def expert(name, openvino):
     """A function from the tokens in a batch and a list of texts to results."""
     import tokenizers
 
@@ -67,11 +70,9 @@ def expert(name):
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.no_padding()
     tokenizer.enable_truncation(256 if case.factory == "embedding_udf" else 512)
-    return (
-        _translator(folder, tokenizer)
-        if case.factory == "translation_udf"
-        else _encoder(folder, tokenizer, case.factory)
-    )
+    if case.factory == "translation_udf":
+        return _translator(folder, tokenizer)
+    return _encoder((_openvino if openvino else _onnx_runtime)(folder), folder, tokenizer, case.factory)
 
 
 def _translator(folder, tokenizer):
@@ -89,14 +90,26 @@ def _translator(folder, tokenizer):
     return run
 
 
-def _encoder(folder, tokenizer, factory):
-    import json
-
+def _onnx_runtime(folder):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
-    session = onnxruntime.InferenceSession(folder / "model.onnx", options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(folder / "fused.onnx", options, ["CPUExecutionProvider"])
+    return lambda inputs: session.run(None, inputs)[0]
+
+
+def _openvino(folder):
+    """It fuses the graph itself."""
+    sys.modules["openvino_telemetry"] = None  # OpenVINO then takes its own silent stand-in.
+    import openvino
+
+    settings = {"INFERENCE_PRECISION_HINT": "bf16", "INFERENCE_NUM_THREADS": 1, "ENABLE_CPU_PINNING": False}
+    request = openvino.Core().compile_model(folder / "plain.onnx", "CPU", settings).create_infer_request()
+    return lambda inputs: request.infer(inputs, share_inputs=True)[0]
+
+
+def _encoder(network, folder, tokenizer, factory):
     labels = list(json.loads((folder / "config.json").read_text()).get("id2label", {}).values())
     finish = {"classification_udf": _label, "ner_udf": _entities, "embedding_udf": _vector}[factory]
 
@@ -108,7 +121,7 @@ def _encoder(folder, tokenizer, factory):
             width = len(encodings[order[0]])
             batch, order = order[: budget // width or 1], order[budget // width or 1 :]
             ids = np.array([encodings[i].ids + [0] * (width - len(encodings[i])) for i in batch])
-            outputs = session.run(None, {"input_ids": ids, "attention_mask": (ids > 0).astype(np.int64)})[0]
+            outputs = network({"input_ids": ids, "attention_mask": (ids > 0).astype(np.int64)})
             for i, output in zip(batch, outputs, strict=True):
                 results[i] = finish(output, encodings[i], texts[i], labels)
         return results

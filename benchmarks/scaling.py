@@ -17,14 +17,10 @@ from pyspark.sql import functions as F
 
 import sparkinfer
 from benchmarks.cases import CASES, read
-from benchmarks.speed import frame_of, job, rows_of
 from benchmarks.timing import seconds
+from benchmarks.workload import frame_of, halves, job, session
 from sparkinfer.runner.runner import Placement, Runner
-from sparkinfer.spark.session import get_session
-
-
-def session(cores):
-    return get_session(f"local[{cores}]", **{"spark.ui.showConsoleProgress": "false"})
+from sparkinfer.spark.session import active_session
 
 
 def short_rows(spark, count, partitions):
@@ -102,7 +98,7 @@ def length(data):
 def memory(data):
     spark = session(1)
     for name in ("reviews", "ner", "translation"):
-        udf, frame = CASES[name].udf(), frame_of(spark, rows_of(name, data)[:40], ["text"])
+        udf, frame = CASES[name].udf(), frame_of(spark, halves(name, data)[1][:40], ["text"])
         weights = (udf.job.files["model"].path / "model.safetensors").stat().st_size / 1e6
         _, held, peak = worker_megabytes(spark, udf, frame)
         print(f"memory, {name}: holds {held:.0f} MB, peak {peak:.0f} MB; the bound is {1.3 * weights + 600:.0f} MB")
@@ -133,7 +129,7 @@ def _alone(model_job, texts, barrier):
 
 
 def cores(data):
-    udf, chosen = CASES["sst2"].udf(), rows_of("sst2", data)[:800]
+    udf, chosen = CASES["sst2"].udf(), halves("sst2", data)[1][:1600]
     spark = session(2)
     frame = frame_of(spark, chosen, ["text"])
     job(udf, frame)
@@ -141,7 +137,7 @@ def cores(data):
     context, took = multiprocessing.get_context("spawn"), {}
     with context.Manager() as manager, context.Pool(2) as pool:
         for count in (1, 2):
-            share = (udf.job, [text for (text,) in chosen[:400]], manager.Barrier(count))
+            share = (udf.job, [text for (text,) in chosen[:800]], manager.Barrier(count))
             took[count] = max(pool.starmap(_alone, [share] * count, chunksize=1))
     print(f"cores: two give {sorted(ratios)[1]:.2f}x through Spark, and {2 * took[1] / took[2]:.2f}x as two processes")
 
@@ -155,7 +151,7 @@ def main():
     os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
     for name in arguments.parts:
         parts[name](arguments.data)
-        if running := sparkinfer.spark.session.active_session():
+        if running := active_session():
             running.stop()
 
 

@@ -48,6 +48,8 @@ class Backend(ABC):
     max_length: int | None = None
     """The longest sequence, where that is less than the model could take."""
     pads: bool = True
+    doubt: float = 0.0
+    """A label that wins by a smaller gap in logits is a close call, which the runner redoes in float32."""
 
     @abstractmethod
     def start(self, batch: Sequences) -> Callable[[], Array]:

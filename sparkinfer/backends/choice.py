@@ -87,8 +87,8 @@ def load(name: str, setup: Setup, required: bool) -> Backend:
 
 
 def wider(backend: Backend, setup: Setup) -> tuple[str, Setup] | None:
-    """The backend, and its setup, in which to redo the rows that overflow `backend`'s half precision."""
-    if backend.precision not in ("float16", "bfloat16"):
+    """The backend, and its setup, in which to redo the rows that overflow `backend` or are too close for it."""
+    if backend.precision not in ("float16", "bfloat16", "int8"):
         return None
     if backend.name in ("onnx", "tensorrt"):
         return probe.in_float32(setup)

@@ -1,4 +1,4 @@
-"""A few real sentences, and what the source model makes of them: the check on every export and engine."""
+"""A few real sentences, and what the source model makes of them: the check on every export, engine and int8 model."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ _TEXTS = [
     "Siemens opened a plant near Toronto.",
     "What a wonderful day!",
 ]
-TOLERANCES = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.1}
+TOLERANCES = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.1, "int8": 0.05}
 """The distance from the source model that each precision may have. Another model is about 1 away."""
 
 

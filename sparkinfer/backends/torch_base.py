@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from sparkinfer.backends import cpu
 from sparkinfer.backends.base import Backend, Setup
 from sparkinfer.errors import DeviceError
 from sparkinfer.sequences import Array
@@ -24,6 +25,8 @@ class TorchBackend(Backend):
             )
         self.precision = self._choose_precision(setup)
         self.dtype: torch.dtype = getattr(torch, self.precision)
+        if setup.precision == "fast" and self.precision == "bfloat16":
+            self.doubt = 0.06
         self.use_threads(setup.placement.threads)
 
     @property
@@ -79,9 +82,5 @@ class TorchBackend(Backend):
         if setup.precision == "auto":
             return "float32"
         # T5 overflows float16, and emulated bfloat16 is slower than float32.
-        native = torch.cuda.get_device_capability(self.device)[0] >= 8 if self.on_gpu else _cpu_has_bfloat16()
+        native = torch.cuda.get_device_capability(self.device)[0] >= 8 if self.on_gpu else cpu.has_bfloat16()
         return "bfloat16" if native else "float32"
-
-
-def _cpu_has_bfloat16() -> bool:
-    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())

@@ -33,13 +33,16 @@ class Computer:
     max_rows: int | None
     known_good: Callable[[], Sequences]
     in_float32: Callable[[], "Computer"] | None
-    """Where to redo the sequences that overflow a narrower precision."""
+    """Where to redo the sequences that overflow a narrower precision, or are too close for it to call."""
     counters: Counters
 
-    def start(self, sequences: Sequences) -> Callable[[], tuple[Array, dict[int, str]]]:
+    def start(
+        self, sequences: Sequences, margins: Callable[[Array], Array] | None = None
+    ) -> Callable[[], tuple[Array, dict[int, str]]]:
         """Begins all the batches. The function returned gives the outputs, in the order of `sequences`.
 
         It also gives the cause for each sequence that failed. The outputs of those mean nothing.
+        `margins` is the task's method of that name.
         """
         work = _Work(sequences)
         begun = [(batch, self._begin(work, batch)) for batch in self._batches(work, np.arange(len(sequences)))]
@@ -51,6 +54,8 @@ class Computer:
                 return np.empty(0, object), work.failures
             if work.outputs.dtype != object and not np.isfinite(work.outputs).all():
                 self._redo_overflows(work, work.outputs)
+            if margins and self.backend.doubt:
+                self._redo(work, np.flatnonzero(~(margins(work.outputs) >= self.backend.doubt)))
             return work.outputs, work.failures
 
         return finish
@@ -120,6 +125,11 @@ class Computer:
             if not np.isfinite(self.backend.start(self.known_good())()).all():
                 raise ModelError("The model gives NaN or infinity even for a known-good row. Check its weights.")
             work.failures |= dict.fromkeys(chosen.tolist(), "The model gave NaN or infinity.")
+            return
+        self._redo(work, chosen)
+
+    def _redo(self, work: _Work, chosen: Array) -> None:
+        if not len(chosen) or self.in_float32 is None:
             return
         redone, failures = self.in_float32().start(work.sequences.take(chosen))()
         self._store(work, chosen, redone)

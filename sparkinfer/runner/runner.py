@@ -81,6 +81,8 @@ class Runner:
     def _load(self, name: str, setup: Setup) -> Backend:
         began = time.perf_counter()
         backend = choice.load(name, setup, required=self.job.options.backend != "auto")
+        # Once glibc has freed a block of this size it keeps smaller ones, rather than fault them in for each batch.
+        np.empty(31 << 20, np.uint8)
         self.counters.model_loads += 1
         self.counters.load_seconds += time.perf_counter() - began
         log.info("Loaded %s: %s, %s, %s", self.job.source, backend.name, backend.precision, setup.placement.device)
@@ -101,7 +103,7 @@ class Runner:
             return partial(self._bisect, rows, chosen, computer, error)
         self._count_tokens(encoded.sequences)
         distinct, copies = _distinct(encoded.sequences) if self.task.head == "text" else (encoded.sequences, None)
-        wait = computer.start(distinct)
+        wait = computer.start(distinct, partial(self.task.margins, encoded))
 
         def finish() -> None:
             outputs, failures = wait()

@@ -80,6 +80,10 @@ class Task(ABC, Generic[State]):
     def decode(self, encoded: Encoded[State], outputs: Array) -> pa.Array:
         """One value a row. `outputs` has an item for each sequence or, from a token head, each token."""
 
+    def margins(self, encoded: Encoded[State], outputs: Array) -> Array:
+        """For each sequence, the least gap in logits by which a label that it helps to choose has won."""
+        return np.full(len(encoded.sequences), np.inf)
+
     @cached_property
     def null_and_blank(self) -> pa.Array:
         """The results for a null row and for a blank one."""
@@ -143,3 +147,12 @@ def softmax(logits: Array) -> Array:
     shifted: Array = np.exp(logits - logits.max(axis=-1, keepdims=True))
     shifted /= shifted.sum(axis=-1, keepdims=True)
     return shifted
+
+
+def lead(logits: Array) -> Array:
+    """How far the largest of each row is above the next."""
+    if logits.shape[1] < 2:
+        return np.full(len(logits), np.inf)
+    best = np.partition(logits, -2, axis=1)
+    gaps: Array = best[:, -1] - best[:, -2]
+    return gaps

@@ -8,7 +8,7 @@ import pyarrow as pa
 from sparkinfer.models.prepared import Model
 from sparkinfer.options import Options, check_positive, check_value
 from sparkinfer.sequences import Array
-from sparkinfer.tasks.base import Columns, Encoded, Task, list_array, softmax
+from sparkinfer.tasks.base import Columns, Encoded, Task, lead, list_array, softmax
 from sparkinfer.tasks.windows import (
     all_windows,
     assemble,
@@ -68,10 +68,7 @@ class Classification(Task[Array]):
         return Encoded(assemble(template, left, right), left.rows, cut, weights)
 
     def decode(self, encoded: Encoded[Array], outputs: Array) -> pa.Array:
-        return self.rank(weighted_mean(self.scores(outputs), encoded.owners, encoded.state))
-
-    def rank(self, scores: Array) -> pa.Array:
-        """The result for each row of label scores."""
+        scores = self.row_scores(encoded, outputs)
         best = scores.argmax(axis=1)
         fields = [pa.array(self.labels[best], pa.string()), pa.array(scores.max(axis=1))]
         if self.top_k:
@@ -83,6 +80,17 @@ class Classification(Task[Array]):
             counts = np.full(len(order), order.shape[1])
             fields.append(list_array(pa.StructArray.from_arrays(ranked, fields=list(_SCORED)), counts))
         return pa.StructArray.from_arrays(fields, fields=list(self.result_type))
+
+    def margins(self, encoded: Encoded[Array], outputs: Array) -> Array:
+        scores = self.row_scores(encoded, outputs)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            if self.function != "none":
+                scores = np.log(scores if self.function == "softmax" else scores / (1 - scores))
+            margins: Array = lead(scores)[encoded.owners]
+        return margins
+
+    def row_scores(self, encoded: Encoded[Array], outputs: Array) -> Array:
+        return weighted_mean(self.scores(outputs), encoded.owners, encoded.state)
 
     def scores(self, logits: Array) -> Array:
         if self.function == "sigmoid":

@@ -10,7 +10,7 @@ import pyarrow as pa
 from sparkinfer.models.prepared import Model
 from sparkinfer.options import Options, check_value
 from sparkinfer.sequences import Array, Sequences, ranges
-from sparkinfer.tasks.base import Columns, Encoded, Task, list_array, softmax
+from sparkinfer.tasks.base import Columns, Encoded, Task, lead, list_array, softmax
 from sparkinfer.tasks.windows import Windows, assemble, first_windows
 from sparkinfer.tasks.words import Words, find_words
 
@@ -106,6 +106,15 @@ class Ner(Task[_State]):
             fields=list(_ENTITY),
         )
         return list_array(entities, np.bincount(rows, minlength=len(state.texts)))
+
+    def margins(self, encoded: Encoded[_State], outputs: Array) -> Array:
+        state, sequences = encoded.state, encoded.sequences
+        deciding = (
+            state.outputs[state.words.begins_word[state.tokens]] if self.aggregation == "first" else state.outputs
+        )
+        gaps = np.full(len(outputs), np.inf)
+        gaps[deciding] = lead(outputs[deciding])
+        return np.minimum.reduceat(gaps, sequences.starts)
 
     def _unit_probabilities(self, probabilities: Array, units: Array) -> Array:
         sizes = np.diff(units, append=len(probabilities))

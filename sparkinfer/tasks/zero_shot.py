@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
-import pyarrow as pa
 
 from sparkinfer.errors import ModelError, OptionError
 from sparkinfer.models.prepared import Model
 from sparkinfer.options import Options, check_value
 from sparkinfer.sequences import Array
-from sparkinfer.tasks.base import Columns, Encoded, softmax
+from sparkinfer.tasks.base import Columns, Encoded
 from sparkinfer.tasks.classification import Classification
 from sparkinfer.tasks.windows import Windows, all_windows, assemble, first_windows, weighted_mean
 
@@ -44,7 +43,7 @@ class ZeroShot(Classification):
         self.signatures = (("text",),)
         self.labels = np.array(labels, object)
         self.entailment, self.contradiction = entailments[0], -1 if entailments[0] == 0 else 0
-        self.independent = multi_label or len(labels) == 1
+        self.function = "sigmoid" if multi_label or len(labels) == 1 else "softmax"
         self.hypotheses = model.tokenizer.encode([hypothesis_template.replace("{}", label) for label in labels])
         self.room(self.pair_template, int(self.hypotheses.lengths.max()))
 
@@ -62,10 +61,9 @@ class ZeroShot(Classification):
         beside = Windows(hypotheses, which, np.zeros_like(which), hypotheses.lengths[which])
         return Encoded(assemble(self.pair_template, premises, beside), rows, cut, windows.lengths)
 
-    def decode(self, encoded: Encoded[Array], outputs: Array) -> pa.Array:
+    def row_scores(self, encoded: Encoded[Array], outputs: Array) -> Array:
         logits = outputs.reshape(-1, len(self.labels), outputs.shape[1])
-        if self.independent:
-            scores = softmax(logits[..., [self.contradiction, self.entailment]])[..., 1]
-        else:
-            scores = softmax(logits[..., self.entailment])
-        return self.rank(weighted_mean(scores, encoded.owners[:: len(self.labels)], encoded.state))
+        # Each label stands against its own contradiction, or else against the other labels.
+        against = logits[..., self.contradiction] if self.function == "sigmoid" else 0
+        scores = self.scores(logits[..., self.entailment] - against)
+        return weighted_mean(scores, encoded.owners[:: len(self.labels)], encoded.state)

@@ -48,7 +48,7 @@ class CTranslate2(Backend):
         ]
         self._forced_end = settings.get("forced_eos_token_id")
         beams = self._options["beam_size"]
-        self.max_tokens = max(4096 // beams, 512) if device == "cpu" else int(65536 * placement.share) // beams
+        self.max_tokens = max(8192 // max(beams, 2), 512) if device == "cpu" else int(65536 * placement.share) // beams
 
     def start(self, batch: Sequences) -> Callable[[], Array]:
         wait = self._submit(batch)

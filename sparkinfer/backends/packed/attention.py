@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+
+from sparkinfer.backends import cpu
 
 
 @dataclass(frozen=True)
@@ -22,8 +25,12 @@ Attention = Callable[[Tensor, Tensor, Tensor, Layout, bool], Tensor]
 """Takes query, key, value, the layout, and whether the queries are only those of the first tokens."""
 
 
-def choose_attention(device: torch.device, dtype: torch.dtype, head_size: int) -> Attention:
-    if device.type != "cuda" or head_size % 8:
+def choose_attention(device: torch.device, dtype: torch.dtype, head_size: int, quantized: bool) -> Attention:
+    if device.type == "cpu":
+        # With AMX, torch's own kernel multiplies in bfloat16.
+        inexact = quantized or dtype == torch.bfloat16
+        return partial(by_length, dense=_mixed) if inexact and cpu.has_bfloat16() and not cpu.has_amx() else by_length
+    if head_size % 8:
         return by_length
     ampere = torch.cuda.get_device_capability(device)[0] >= 8
     if ampere and dtype != torch.float32 and head_size <= 256:
@@ -31,7 +38,14 @@ def choose_attention(device: torch.device, dtype: torch.dtype, head_size: int) -
     return memory_efficient if ampere or dtype != torch.bfloat16 else by_length
 
 
-def by_length(query: Tensor, key: Tensor, value: Tensor, layout: Layout, first_only: bool) -> Tensor:
+def by_length(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: Layout,
+    first_only: bool,
+    dense: Callable[..., Tensor] = scaled_dot_product_attention,
+) -> Tensor:
     """One dense call for each run of sequences of one length. A sorted batch has few such runs."""
     results = []
     row = token = 0
@@ -39,10 +53,25 @@ def by_length(query: Tensor, key: Tensor, value: Tensor, layout: Layout, first_o
         count = len(list(run))
         tokens = slice(token, token + count * length)
         parts = (query[row : row + count] if first_only else query[tokens], key[tokens], value[tokens])
-        attended = scaled_dot_product_attention(*(x.unflatten(0, (count, -1)).transpose(1, 2) for x in parts))
+        attended = dense(*(x.unflatten(0, (count, -1)).transpose(1, 2) for x in parts))
         results.append(attended.transpose(1, 2).flatten(0, 1))
         row, token = row + count, tokens.stop
     return torch.cat(results) if len(results) > 1 else results[0]
+
+
+def _mixed(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """oneDNN's bfloat16 products for long sequences. On short ones, torch's kernel is quickest at float32."""
+    count, heads, length, size = query.shape
+    if length < 96:
+        return scaled_dot_product_attention(query.float(), key.float(), value.float()).to(query.dtype)
+    # oneDNN compiles a kernel for each shape, so lengths are rounded up.
+    padded = torch.empty(3, count, heads, length + -length % 32, size, dtype=torch.bfloat16)
+    padded[..., length:, :] = 0
+    for target, source in zip(padded, (query, key, value), strict=True):
+        target[..., :length, :] = source
+    scores = padded[0].mul_(size**-0.5) @ padded[1].mT
+    scores[..., length:] = -torch.inf
+    return (torch.softmax(scores, -1, out=scores) @ padded[2])[..., :length, :].to(query.dtype)
 
 
 def fastest(query: Tensor, key: Tensor, value: Tensor, layout: Layout, first_only: bool) -> Tensor:

@@ -6,10 +6,13 @@ from contextlib import nullcontext
 import numpy as np
 import torch
 
+from sparkinfer.backends import cpu, probe
 from sparkinfer.backends.base import Setup
 from sparkinfer.backends.packed.attention import Layout, by_length
 from sparkinfer.backends.packed.families import FAMILIES
 from sparkinfer.backends.packed.graphs import Graphs
+from sparkinfer.backends.packed.int8 import BLOCK, Int8Linear, int8_is_fast
+from sparkinfer.backends.packed.linear import Linear, fastest_linear
 from sparkinfer.backends.packed.network import Network
 from sparkinfer.backends.torch_base import TorchBackend
 from sparkinfer.sequences import Array, Sequences
@@ -24,23 +27,52 @@ class PackedEncoder(TorchBackend):
         super().__init__(setup)
         self._card = setup.model.card
         self._family = FAMILIES[self._card.config["model_type"]]
-        self._network = Network(setup, self.device, self.dtype)
-        self._graphs = None if self._network.attention is by_length else Graphs(self._network, self.device)
+        self._graphs = None
+        if setup.precision == "fast" and not self.on_gpu and (quantized := self._in_int8(setup)):
+            self._network, self.precision, self.doubt = quantized, "int8", 0.15
+        else:
+            self._network = Network(setup, self.device, self.dtype, fastest_linear(self.device, self.dtype))
+        if self.on_gpu and self._network.attention is not by_length:
+            self._graphs = Graphs(self._network, self.device)
         # The widest moment holds the input, the projections and the expanded layer, in torch's round blocks.
         self.max_tokens = self.token_budget(16 * self._network.width * self.dtype.itemsize, most=65536)
         self.max_rows = 32768  # CUDA's grids stop at 65,535 sequences.
+        if not self.on_gpu:
+            self.max_tokens //= 2  # With no padding, products of this size are at their full rate already.
 
     @torch.inference_mode()
     def start(self, batch: Sequences) -> Callable[[], Array]:
+        with torch.cuda.device(self.device) if self.on_gpu else nullcontext():
+            return self.download(self._run(self._network, batch))
+
+    def _run(self, network: Network, batch: Sequences) -> torch.Tensor:
+        wanted = len(batch.ids) if self._card.per_token else len(batch)
+        if not self.on_gpu:
+            batch = _rounded_up(batch)
         tokens = self._token_rows(batch)
         bounds = np.zeros(len(batch) + 1, np.int32)
         batch.lengths.cumsum(out=bounds[1:])
-        with torch.cuda.device(self.device) if self.on_gpu else nullcontext():
-            outputs = self._graphs.run(tokens, bounds) if self._graphs else None
-            if outputs is None:
-                layout = Layout(self.upload(bounds), int(batch.lengths.max()), batch.lengths.tolist())
-                outputs = self._network(self.upload(tokens), layout)
-            return self.download(outputs[: len(batch.ids) if self._card.per_token else len(batch)])
+        outputs = self._graphs.run(tokens, bounds) if self._graphs else None
+        if outputs is None:
+            layout = Layout(self.upload(bounds), int(batch.lengths.max()), batch.lengths.tolist())
+            outputs = network(self.upload(tokens), layout)
+        return outputs[:wanted]
+
+    def _in_int8(self, setup: Setup) -> Network | None:
+        """The network in int8, if that is the quickest that this processor has and the model tolerates it."""
+        # A vector has no close call to redo. On a narrow model, or beside AMX, quantizing costs more than it saves.
+        narrow = self._card.config[self._family.width] < 768 and cpu.has_bfloat16()
+        if self._card.head == "embedding" or narrow or cpu.has_amx():
+            return None
+        if any(self._card.config[size] % BLOCK for size in (self._family.width, self._family.inner_width)):
+            return None
+        if not int8_is_fast():
+            return None
+        batch = probe.probe_batch(setup.model, setup.window, pair=False)
+        expected = self._run(Network(setup, self.device, torch.float32, Linear), batch).numpy()
+        network = Network(setup, self.device, torch.float32, Int8Linear)
+        tolerated = probe.distance(self._run(network, batch).numpy(), expected) <= probe.TOLERANCES["int8"]
+        return network if tolerated else None
 
     def _token_rows(self, batch: Sequences) -> Array:
         tokens = np.empty((5, len(batch.ids)), np.int32)
@@ -55,3 +87,12 @@ class PackedEncoder(TorchBackend):
             before = (counted - real)[batch.starts].repeat(batch.lengths)
             tokens[1] = (counted - before) * real + self._card.pad_id
         return tokens
+
+
+def _rounded_up(batch: Sequences) -> Sequences:
+    """oneDNN compiles its kernels for each count of tokens. A spare sequence keeps the counts few."""
+    spare = -len(batch.ids) % 8
+    if not spare:
+        return batch
+    types = None if batch.types is None else np.pad(batch.types, (0, spare))
+    return Sequences(np.pad(batch.ids, (0, spare)), np.append(batch.lengths, spare), types)

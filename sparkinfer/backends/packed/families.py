@@ -23,6 +23,8 @@ class Family:
     sequence_head: tuple[str, str, str] = ("bert.pooler.dense", "tanh", "classifier")
     positions_follow_padding: bool = False
     # Keys of the configuration.
+    width: str = "hidden_size"
+    inner_width: str = "intermediate_size"
     layers: str = "num_hidden_layers"
     heads: str = "num_attention_heads"
     activation: str = "hidden_act"
@@ -52,6 +54,8 @@ FAMILIES = {
         contract="ffn.lin2",
         output_norm="output_layer_norm",
         sequence_head=("pre_classifier", "relu", "classifier"),
+        width="dim",
+        inner_width="hidden_dim",
         layers="n_layers",
         heads="n_heads",
         activation="activation",

@@ -1,6 +1,7 @@
 """A matrix product with its bias, and the activation or residual that follows, in as few passes as possible."""
 
 import time
+import timeit
 from collections.abc import Callable
 from functools import cache, partial
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+ACTIVATE: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
     "relu": torch.relu_,
     "tanh": torch.tanh_,
@@ -20,7 +21,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 class Linear:
     def __init__(self, weight: Tensor, bias: Tensor | None, activation: str = "none") -> None:
         self._weight, self._bias = weight.t(), bias
-        self._activate = _ACTIVATIONS[activation]
+        self._activate = ACTIVATE[activation]
         # cuBLAS fuses only GELU's tanh form, which is as close to the exact one as half precision can tell.
         self._fuses_gelu = weight.is_cuda and weight.itemsize == 2 and activation.startswith("gelu")
 
@@ -64,10 +65,10 @@ def fastest_linear(device: torch.device, dtype: torch.dtype) -> type[Linear]:
         prepacked.add_to(prepacked(x), x)
     except (AttributeError, RuntimeError):
         return Linear
-    times: dict[Linear, float] = dict.fromkeys((prepacked, Linear(weight, weight[0])), float("inf"))
-    for linear in [*times] * 4:
-        began = time.thread_time()
-        linear(x)
-        times[linear] = min(times[linear], time.thread_time() - began)
     # The margin stands for the fused activation, which this trial leaves out.
-    return PrepackedLinear if times[prepacked] <= 1.15 * min(times.values()) else Linear
+    faster = least_seconds(prepacked, x) <= 1.15 * least_seconds(Linear(weight, weight[0]), x)
+    return PrepackedLinear if faster else Linear
+
+
+def least_seconds(linear: Linear, x: Tensor) -> float:
+    return min(timeit.repeat(partial(linear, x), timer=time.thread_time, repeat=4, number=1))

@@ -10,7 +10,8 @@ from torch.nn.functional import embedding, layer_norm
 from sparkinfer.backends.base import Setup
 from sparkinfer.backends.packed.attention import Layout, choose_attention
 from sparkinfer.backends.packed.families import ACTIVATIONS, FAMILIES
-from sparkinfer.backends.packed.linear import Linear, fastest_linear
+from sparkinfer.backends.packed.int8 import Int8Linear
+from sparkinfer.backends.packed.linear import Linear
 from sparkinfer.backends.pooling import Pooler
 from sparkinfer.models.card import WEIGHTS_FILE
 
@@ -31,9 +32,9 @@ class _Layer:
 
 
 class _Weights:
-    def __init__(self, setup: Setup, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, setup: Setup, device: torch.device, dtype: torch.dtype, linear: type[Linear]) -> None:
         self._path, self._device, self._dtype = setup.model.folder / WEIGHTS_FILE, device, dtype
-        self._linear = fastest_linear(device, dtype)
+        self._linear = linear
 
     def read(self, name: str) -> Tensor:
         # A mapping for each tensor, so that its pages leave this process once it has been converted.
@@ -64,10 +65,11 @@ class Network:
     The sum is then the product's own accumulation, and a layer is four products, two norms and attention.
     """
 
-    def __init__(self, setup: Setup, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, setup: Setup, device: torch.device, dtype: torch.dtype, linear: type[Linear]) -> None:
+        """`linear` is for the layers. The head has a plain product."""
         card = setup.model.card
         family, config = FAMILIES[card.config["model_type"]], card.config
-        weights = _Weights(setup, device, dtype)
+        weights, head = (_Weights(setup, device, dtype, kind) for kind in (linear, Linear))
         base = "" if card.head == "embedding" else f"{family.base}."
         self._dtype = dtype
         self._epsilon = config.get("layer_norm_eps", 1e-12) if family.base != "distilbert" else 1e-12
@@ -81,15 +83,15 @@ class Network:
         self._words, self._positions = table("word"), table("position")
         self._types = table("token_type") if family.base != "distilbert" else None
         self.width = self._words.shape[1]
-        self.attention = choose_attention(device, dtype, self.width // self._heads)
+        self.attention = choose_attention(device, dtype, self.width // self._heads, issubclass(linear, Int8Linear))
 
         self._pooler = Pooler(setup).to(device) if card.head == "embedding" else None
         self._head: list[Linear] = []
         if card.head == "sequence":
             dense, activation, out = family.sequence_head
-            self._head = [weights.linear(dense, activation=activation), weights.linear(out)]
+            self._head = [head.linear(dense, activation=activation), head.linear(out)]
         elif card.per_token:
-            self._head = [weights.linear("classifier" if card.head == "token" else "qa_outputs")]
+            self._head = [head.linear("classifier" if card.head == "token" else "qa_outputs")]
         first_only = card.head == "sequence" or bool(self._pooler and self._pooler.reads_first_token_only)
 
         self._layers = []

@@ -1,0 +1,76 @@
+"""The figures as Markdown tables, and as a chart."""
+
+TITLES = {
+    "sst2": "classification, sentences",
+    "reviews": "classification, reviews",
+    "mixed": "classification, mixed",
+    "ner": "entities",
+    "embedding": "embeddings",
+    "translation": "translation",
+    "zero_shot": "zero-shot",
+    "question_answering": "question answering",
+    "rerank": "reranking",
+    "generation": "generation",
+    "summarization": "summarization",
+}
+_PEERS = ("recipe", "predict_batch_udf", "spark_udf", "expert", "OpenVINO")
+_INTERFACES = ("with_inference", "SQL", "Connect", "streaming", "MLflow", "command")
+
+
+def write(figures, chart):
+    if peers := figures.get("peers"):
+        starts = figures.get("start", {})
+        header = ["Rows/s", *_PEERS, "Of the matrix rate", "First 10 rows"]
+        _table(header, {name: _against_peers(rates, starts.get(name)) for name, rates in peers.items()})
+        _draw(peers, chart)
+    if interfaces := figures.get("interfaces"):
+        _table(["UDF, seconds", *_INTERFACES], {name: _against_udf(times) for name, times in interfaces.items()})
+
+
+def _table(header, rows):
+    print(f"\n| Task | {' | '.join(header)} |\n{'|---' * (len(header) + 1)}|")
+    for name, title in TITLES.items():
+        if name in rows:
+            print(f"| {title} | {' | '.join(rows[name])} |")
+
+
+def _against_peers(rates, start):
+    ours = rates["sparkinfer"], rates["fast"]
+    return [
+        " / ".join(f"{rate:.1f}" if rate < 100 else f"{rate:,.0f}" for rate in ours),
+        *(" / ".join(f"{rate / rates[peer]:.2f}" for rate in ours) if peer in rates else "" for peer in _PEERS),
+        f"{ours[0] / rates['ceiling']:.0%}" if "ceiling" in rates else "",
+        f"{start['sparkinfer']:.1f} s, {start['recipe'] / start['sparkinfer']:.1f}" if start else "",
+    ]
+
+
+def _against_udf(times):
+    sizes = list(times.values())
+    ratios = (" / ".join(f"{s['UDF'] / s[way]:.2f}" for s in sizes if way in s) for way in _INTERFACES)
+    return [" / ".join(f"{size['UDF']:.1f}" for size in sizes), *ratios]
+
+
+def _draw(peers, file):
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    bars = {
+        "expert": ("float32 expert", "#b8b8b8"),
+        "OpenVINO": ("OpenVINO bfloat16 expert", "#6e6e6e"),
+        "sparkinfer": ("sparkinfer", "#56b4e9"),
+        "fast": ('sparkinfer, precision="fast"', "#0060a8"),
+    }
+    names = [name for name in TITLES if name in peers]
+    figure = Figure((8, 1 + 0.62 * len(names)), layout="constrained")
+    axes = figure.subplots()
+    for place, (key, (label, colour)) in enumerate(bars.items()):
+        found = {i: peers[name][key] / peers[name]["recipe"] for i, name in enumerate(names) if key in peers[name]}
+        drawn = axes.barh([i + (place - 1.5) * 0.21 for i in found], found.values(), 0.2, label=label, color=colour)
+        axes.bar_label(drawn, fmt="%.1f", padding=2, fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(names)), [TITLES[name] for name in names])
+    axes.set(ylim=(len(names) - 0.5, -0.5), xlabel="Rows a second, as a multiple of a pipeline in a pandas UDF")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="lower right", frameon=False)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "chart"}):
+        figure.savefig(file, metadata={"Date": None, "Creator": None})

@@ -6,16 +6,16 @@ from benchmarks.cases import CASES, read
 from sparkinfer.spark.session import get_session
 
 ROWS = {
-    "sst2": (1500, 500),
-    "reviews": (120, 50),
-    "mixed": (660, 220),
-    "ner": (700, 250),
-    "embedding": (4000, 2400),
-    "translation": (200, 32),
-    "zero_shot": (300, 100),
-    "question_answering": (140, 60),
-    "rerank": (480, 240),
-    "generation": (300, 150),
+    "sst2": (1500, 280),
+    "reviews": (100, 36),
+    "mixed": (600, 150),
+    "ner": (640, 150),
+    "embedding": (4000, 1800),
+    "translation": (200, 16),
+    "zero_shot": (240, 60),
+    "question_answering": (120, 44),
+    "rerank": (460, 180),
+    "generation": (300, 128),
     "summarization": (12, 12),
 }
 """A job's rows: for us and the experts, and for the slower peers. Each job then lasts several seconds."""

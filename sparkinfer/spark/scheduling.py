@@ -99,8 +99,8 @@ def _slots(session: SparkSession) -> int:
     )
     running = cores // each if each else _running_executors(session)
     executors = 1 if is_local(session) else max(promised, running, 1)
-    cores = cores if is_local(session) else max(executors * (each or cores // max(running, 1)), cores)
-    slots = cores // (_number(session, "spark.task.cpus") or 1)
+    total = cores if is_local(session) else max(executors * (each or cores // max(running, 1)), cores)
+    slots = total // (_number(session, "spark.task.cpus") or 1)
     if gpus := _number(session, _EXECUTOR_GPUS):
         slots = min(slots, executors * math.floor(gpus / (_number(session, _TASK_GPUS) or 1)))
     return max(int(slots), 1)

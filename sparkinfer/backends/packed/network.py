@@ -50,7 +50,9 @@ class _Weights:
 
     def linear(self, *names: str, activation: str = "none", shift: Tensor | None = None) -> Linear:
         """The named layers as one product, for an input that is too large by `shift`."""
-        weight, bias = (torch.cat([self.read(f"{n}.{part}") for n in names]) for part in ("weight", "bias"))
+        parts = [self.read(f"{name}.weight") for name in names]
+        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
+        bias = torch.cat([self.read(f"{name}.bias") for name in names])
         if shift is not None:
             bias -= weight @ shift
         return self._linear(self.place(weight), self.place(bias), activation)

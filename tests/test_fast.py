@@ -163,3 +163,9 @@ def test_translation_runs_in_int8(hub):
     ours = run(Translation, hub(T5), texts, options=FAST, source_lang="en", target_lang="de")
     assert precisions() == ["int8_float32"]
     assert "neun" in ours[0] and "Brief" in ours[1]
+
+
+def test_beam_search_with_banned_tokens_takes_ctranslate2_only_when_fast(translator):
+    settings = {"num_beams": 3, "no_repeat_ngram_size": 2}
+    backends = [runner(Translation, translator("marian"), settings | options).job.backend for options in ({}, FAST)]
+    assert backends == ["transformers", "ctranslate2"]

@@ -10,10 +10,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import interfaces, speed, starting, summary
+from benchmarks import ceiling, interfaces, speed, starting, summary
 from benchmarks.workload import ROWS, session
 
-PARTS = {"peers": speed, "interfaces": interfaces, "start": starting}
+PARTS = {"peers": speed, "ceiling": ceiling, "interfaces": interfaces, "start": starting}
 FIGURES = Path("build/speed.json")
 
 

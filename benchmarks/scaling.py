@@ -97,11 +97,14 @@ def length(data):
 
 def memory(data):
     spark = session(1)
-    for name in ("reviews", "ner", "translation"):
-        udf, frame = CASES[name].udf(), frame_of(spark, halves(name, data)[1][:40], ["text"])
+    for name, precision in (("reviews", "auto"), ("ner", "auto"), ("ner", "fast"), ("translation", "auto")):
+        udf = CASES[name].udf(precision=precision)
+        frame = frame_of(spark, halves(name, data)[1][: 40 if name == "reviews" else 160], ["text"])
         weights = (udf.job.files["model"].path / "model.safetensors").stat().st_size / 1e6
         _, held, peak = worker_megabytes(spark, udf, frame)
-        print(f"memory, {name}: holds {held:.0f} MB, peak {peak:.0f} MB; the bound is {1.3 * weights + 600:.0f} MB")
+        print(
+            f"memory, {name}, {precision}: holds {held:.0f} MB, peak {peak:.0f} MB; bound {1.3 * weights + 600:.0f} MB"
+        )
     source, frame, held = (
         CASES["embedding"].udf().job.files["model"].path,
         short_rows(spark, 50, 1).select("text"),

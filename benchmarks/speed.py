@@ -2,14 +2,14 @@
 
 from statistics import median
 
-from benchmarks import ceiling, peers
+from benchmarks import peers
 from benchmarks.cases import CASES
 from benchmarks.timing import report, seconds
 from benchmarks.workload import ROWS, for_round, frame_of, halves, job, thinned
 
 
 def measure(spark, name, data, folder, rounds):
-    """The rows a second of each rival; and under "ceiling", what the machine's float32 products alone would allow."""
+    """The rows a second of each rival."""
     case, (tuning, rows), (count, slow_count) = CASES[name], halves(name, data), ROWS[name]
     udf = case.udf()
     quick = {"sparkinfer": udf, "fast": case.udf(precision="fast")}
@@ -20,7 +20,6 @@ def measure(spark, name, data, folder, rounds):
         warm = frame_of(spark, tuning[:size], case.columns)
         for peer in group.values():
             job(peer, warm)
-    work = ceiling.operations(udf.job, thinned(for_round(rows, 0, count), min(count, ceiling.SAMPLE.get(name, count))))
     rates = {}
     for turn in range(rounds):
         chosen = for_round(rows, turn, count)
@@ -28,8 +27,6 @@ def measure(spark, name, data, folder, rounds):
             frame = frame_of(spark, thinned(chosen, size), case.columns)
             for label, peer in group.items():
                 rates.setdefault(label, []).append(size / seconds(job, peer, frame))
-        if work:
-            rates.setdefault("ceiling", []).append(ceiling.matrix_rate(spark) / work)
     rates = {label: median(values) for label, values in rates.items()}
     report(f"{name}: {case.model}, on {udf.model_info['backend']}", rates)
     return rates

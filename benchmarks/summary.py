@@ -19,9 +19,9 @@ _INTERFACES = ("with_inference", "SQL", "Connect", "streaming", "MLflow", "comma
 
 def write(figures, chart):
     if peers := figures.get("peers"):
-        starts = figures.get("start", {})
+        shares, starts = figures.get("ceiling", {}), figures.get("start", {})
         header = ["Rows/s", *_PEERS, "Of the matrix rate", "First 10 rows"]
-        _table(header, {name: _against_peers(rates, starts.get(name)) for name, rates in peers.items()})
+        _table(header, {name: _against_peers(peers[name], shares.get(name), starts.get(name)) for name in peers})
         _draw(peers, chart)
     if interfaces := figures.get("interfaces"):
         _table(["UDF, seconds", *_INTERFACES], {name: _against_udf(times) for name, times in interfaces.items()})
@@ -34,12 +34,12 @@ def _table(header, rows):
             print(f"| {title} | {' | '.join(rows[name])} |")
 
 
-def _against_peers(rates, start):
+def _against_peers(rates, share, start):
     ours = rates["sparkinfer"], rates["fast"]
     return [
         " / ".join(f"{rate:.1f}" if rate < 100 else f"{rate:,.0f}" for rate in ours),
         *(" / ".join(f"{rate / rates[peer]:.2f}" for rate in ours) if peer in rates else "" for peer in _PEERS),
-        f"{ours[0] / rates['ceiling']:.0%}" if "ceiling" in rates else "",
+        f"{share:.0%}" if share else "",
         f"{start['sparkinfer']:.1f} s, {start['recipe'] / start['sparkinfer']:.1f}" if start else "",
     ]
 

@@ -19,7 +19,7 @@ from sparkinfer.tasks.embedding import Embedding
 from sparkinfer.tasks.ner import Ner
 from sparkinfer.tasks.translation import Translation
 from sparkinfer.tasks.zero_shot import ZeroShot
-from tests.helpers import MINILM, NER, SST2, T5, run, runner, spans
+from tests.helpers import MINILM, NER, SST2, T5, generate, run, runner, spans
 from tests.tiny import SENTENCES
 
 FAST = {"precision": "fast"}
@@ -165,7 +165,8 @@ def test_translation_runs_in_int8(hub):
     assert "neun" in ours[0] and "Brief" in ours[1]
 
 
-def test_beam_search_with_banned_tokens_takes_ctranslate2_only_when_fast(translator):
-    settings = {"num_beams": 3, "no_repeat_ngram_size": 2}
-    backends = [runner(Translation, translator("marian"), settings | options).job.backend for options in ({}, FAST)]
-    assert backends == ["transformers", "ctranslate2"]
+def test_a_search_that_ctranslate2_would_change_stays_exact(translator):
+    model, settings = translator("marian"), {"num_beams": 3, "no_repeat_ngram_size": 2}
+    ours = run(Translation, model, SENTENCES[:3], options=settings | FAST, on="transformers")
+    assert ours == generate(model, SENTENCES[:3], **settings)
+    assert precisions() == ["float32"]

@@ -79,7 +79,7 @@ class TorchBackend(Backend):
             return setup.precision
         if self.on_gpu and setup.model.card.head not in ("text", "pipeline"):
             return "float16"
-        if setup.precision == "auto":
+        if setup.precision == "auto" or (setup.model.card.head == "text" and not self.on_gpu):
             return "float32"
         # T5 overflows float16, and emulated bfloat16 is slower than float32.
         native = torch.cuda.get_device_capability(self.device)[0] >= 8 if self.on_gpu else cpu.has_bfloat16()

@@ -57,11 +57,11 @@ def obstacle(card: Card, settings: Mapping[str, Any], precision: str) -> str | N
     if settings.get("early_stopping") == "never":
         return "early_stopping='never' has no exact counterpart"
     # It renormalises the scores after banning a token, and generate does not. That favours other beams,
-    # unless the token is one that the model never proposes. "fast" does not promise generate's very text.
+    # unless the token is one that the model never proposes.
     banning = [name for name in ("no_repeat_ngram_size", "suppress_tokens") if settings.get(name)]
     banning += ["a minimum length"] * bool(_min_new_tokens(settings))
     banning += ["bad_words_ids"] * any(ids != [card.pad_id] for ids in settings.get("bad_words_ids") or [])
-    if banning and not settings.get("renormalize_logits") and precision != "fast":
+    if banning and not settings.get("renormalize_logits"):
         return f"with {banning[0]}, its beam search matches only under renormalize_logits=True"
     return None
 

@@ -12,7 +12,9 @@ def measure(spark, name, data, folder, rounds):
     """The rows a second of each rival."""
     case, (tuning, rows), (count, slow_count) = CASES[name], halves(name, data), ROWS[name]
     udf = case.udf()
-    quick = {"sparkinfer": udf, "fast": case.udf(precision="fast")}
+    quick = {"sparkinfer": udf}
+    if udf.job.backend != "transformers":
+        quick["fast"] = case.udf(precision="fast")
     quick |= peers.expert_udfs(name, tuning[: count // (3 if name == "translation" else 8)])
     sample = {"summarization": 6, "translation": 16, "generation": 64}.get(name, max(slow_count // 6, 16))
     slow = peers.recipe_udfs(spark, name, tuning[:sample], folder)

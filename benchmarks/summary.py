@@ -35,7 +35,7 @@ def _table(header, rows):
 
 
 def _against_peers(rates, share, start):
-    ours = rates["sparkinfer"], rates["fast"]
+    ours = [rates[name] for name in ("sparkinfer", "fast") if name in rates]
     return [
         " / ".join(f"{rate:.1f}" if rate < 100 else f"{rate:,.0f}" for rate in ours),
         *(" / ".join(f"{rate / rates[peer]:.2f}" for rate in ours) if peer in rates else "" for peer in _PEERS),

@@ -88,10 +88,7 @@ def length(data):
             # Up to the limit, the model's own time would hide everything else, so it is left out.
             short, long = (seconds(runner.task.encode, [[text[:n]]]) for n in (1_000_000, 10_000_000))
             ratios[f"{name}, tokenizing to the limit"] = long / short
-        print(
-            f"length, {kind}: " + "; ".join(f"{name} {ratio:.1f}x" for name, ratio in ratios.items()),
-            flush=True,
-        )
+        print(f"length, {kind}: " + "; ".join(f"{name} {ratio:.1f}x" for name, ratio in ratios.items()), flush=True)
     print(f"length: peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f} GB")
 
 
@@ -114,10 +111,7 @@ def memory(data):
     known = set(psutil.Process().children(recursive=True))
     with tempfile.TemporaryDirectory() as folder:
         for i in range(20):
-            job(
-                sparkinfer.embedding_udf(shutil.copytree(source, f"{folder}/{i}"), cache_dir=f"{folder}/cache"),
-                frame,
-            )
+            job(sparkinfer.embedding_udf(shutil.copytree(source, f"{folder}/{i}"), cache_dir=f"{folder}/cache"), frame)
             held.append(
                 max(w.memory_info().rss for w in set(psutil.Process().children(recursive=True)) - known) // 10**6
             )

@@ -10,14 +10,7 @@ from urllib.parse import unquote
 import pyspark
 from pyspark.ml import Transformer
 from pyspark.ml.param.shared import HasInputCols, HasOutputCol
-from pyspark.ml.util import (
-    DefaultParamsReader,
-    DefaultParamsWriter,
-    MLReadable,
-    MLReader,
-    MLWritable,
-    MLWriter,
-)
+from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReadable, MLReader, MLWritable, MLWriter
 from pyspark.sql import DataFrame
 
 from sparkinfer.errors import ModelError, OptionError

@@ -29,21 +29,9 @@ _RESULT = "result"
 # Our own code goes inside the model: the name sparkinfer on PyPI is another project's.
 _REQUIREMENTS = [
     *("ctranslate2", "filelock", "huggingface-hub", "langcodes", "numpy", "packaging", "pandas", "protobuf"),
-    *(
-        "pyarrow",
-        "pyspark",
-        "safetensors",
-        "sentencepiece",
-        "sentencex",
-        "tokenizers",
-        "torch",
-        "transformers",
-    ),
+    *("pyarrow", "pyspark", "safetensors", "sentencepiece", "sentencex", "tokenizers", "torch", "transformers"),
 ]
-_BY_BACKEND = {
-    "onnx": ["onnx", "onnxruntime"],
-    "tensorrt": ["onnx", "onnxruntime", "cuda-bindings", "tensorrt"],
-}
+_BY_BACKEND = {"onnx": ["onnx", "onnxruntime"], "tensorrt": ["onnx", "onnxruntime", "cuda-bindings", "tensorrt"]}
 _BY_MEDIUM = {"image": ["pillow"], "audio": ["soundfile", "soxr"]}
 _SCALARS = {
     "string": "string",

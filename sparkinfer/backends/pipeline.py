@@ -34,11 +34,7 @@ class PipelineBackend(TorchBackend):
 
     def start(self, batch: Sequences) -> Callable[[], Array]:
         assert isinstance(batch, Items)
-        readers: dict[str, Callable[[Any], Any]] = {
-            "text": str,
-            "image": _read_image,
-            "audio": self._read_audio,
-        }
+        readers: dict[str, Callable[[Any], Any]] = {"text": str, "image": _read_image, "audio": self._read_audio}
         inputs, parameters = list(map(readers[self._medium], batch.values)), self._parameters
         if self._medium == "audio" and len(inputs[0]) > getattr(self._pipeline.feature_extractor, "n_samples", np.inf):
             parameters = {"return_timestamps": True, **parameters}  # Whisper needs this beyond 30 seconds.

@@ -67,14 +67,7 @@ class Csv:
         # Spark would take the first line's end for every line's. This way a file may have both LF and CRLF.
         ends = {} if self._line_end == "\r" else {"lineSep": "\n"}
         frame = load(
-            "csv",
-            schema,
-            encoding=encoding,
-            sep=self.delimiter,
-            escape='"',
-            multiLine=True,
-            header=True,
-            **ends,
+            "csv", schema, encoding=encoding, sep=self.delimiter, escape='"', multiLine=True, header=True, **ends
         )
         returns = r"\r(?=\n|\z)" if self._line_end == "\r\n" else r"\r\z"
         cells = {name: functions.regexp_replace(column(name), returns, "") for name in self.names}

@@ -55,10 +55,7 @@ def write_prepared(name: str, root: Path, head: Head, pipeline: str | None, trus
 
         config = network.config if network else config
         card = Card(
-            head,
-            json.loads(config.to_json_string(use_diff=False)),
-            _DEFAULT_WINDOW,
-            _max_positions(config, network),
+            head, json.loads(config.to_json_string(use_diff=False)), _DEFAULT_WINDOW, _max_positions(config, network)
         )
         if pipeline:
             card = replace(card, medium=_MEDIA.get(network.main_input_name, "text"))
@@ -103,10 +100,7 @@ def _with_text(card: Card, name: str, network: Any, tokenizer: Any, root: Path, 
     if card.head == "text":
         generation = _generation_settings(network)
         return replace(
-            card,
-            generation=generation,
-            chat=describe_chat(tokenizer),
-            languages=describe_languages(tokenizer),
+            card, generation=generation, chat=describe_chat(tokenizer), languages=describe_languages(tokenizer)
         )
     return replace(
         card,

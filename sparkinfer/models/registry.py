@@ -60,10 +60,7 @@ def look_up(uri: str) -> Logged:
     if flavor and flavor.get("peft_adaptor"):
         raise ModelError(f"{uri} holds an adapter. Log model.merge_and_unload() instead.")
     if flavor:
-        parts = [
-            flavor.get("model_binary", ""),
-            *(f"components/{name}" for name in flavor.get("components", [])),
-        ]
+        parts = [flavor.get("model_binary", ""), *(f"components/{name}" for name in flavor.get("components", []))]
         hub = None if parts[0] else (flavor["source_model_name"], flavor.get("source_model_revision"))
         settings = languages_of(flavor.get("task", "")) | (pyfunc.get("config") or {})
     elif "sentence_transformers" in info.flavors:

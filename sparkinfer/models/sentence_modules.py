@@ -81,10 +81,7 @@ def declared_window(root: Path) -> int | None:
 
 def copy(root: Path, target: Path) -> None:
     """Copies the declarations, so that the prepared folder is a sentence-transformers folder too."""
-    for file in (
-        root / "config_sentence_transformers.json",
-        transformer_folder(root) / "sentence_bert_config.json",
-    ):
+    for file in (root / "config_sentence_transformers.json", transformer_folder(root) / "sentence_bert_config.json"):
         if file.is_file():
             shutil.copyfile(file, target / file.name)
     if modules := _json(root / "modules.json"):

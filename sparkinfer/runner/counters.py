@@ -79,7 +79,4 @@ class Counters:
     def cells(self) -> dict[str, str]:
         figures: dict[str, Any] = self.numbers()
         shown = {name: f"{value:,.2f}" if isinstance(value, float) else f"{value:,}" for name, value in figures.items()}
-        return shown | {
-            "backend": ", ".join(sorted(self.backends)),
-            "device": ", ".join(sorted(self.devices)),
-        }
+        return shown | {"backend": ", ".join(sorted(self.backends)), "device": ", ".join(sorted(self.devices))}

@@ -76,9 +76,8 @@ class Rows:
     def fail(self, row: int, cause: str) -> None:
         if self._on_error == "raise":
             first = self._distinct[row][0]
-            digest = hashlib.sha256(first.encode(errors="replace") if isinstance(first, str) else first).hexdigest()[
-                :16
-            ]
+            raw = first.encode(errors="replace") if isinstance(first, str) else first
+            digest = hashlib.sha256(raw).hexdigest()[:16]
             raise RowError(
                 f"{cause} To find the row, filter on sha2(<the first input column>, 256) LIKE '{digest}%'. "
                 "To go on without it, pass on_error='null' or 'report'."

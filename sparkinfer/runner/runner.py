@@ -163,8 +163,7 @@ class Runner:
         self.counters.cuts += cuts
         if failures:
             self._warn(
-                "failures",
-                f"Some rows failed and have no result. The first: {next(iter(rows.errors.values()))}",
+                "failures", f"Some rows failed and have no result. The first: {next(iter(rows.errors.values()))}"
             )
         if cuts:
             self._warn("cuts", "Some rows were cut, at the model's window or at the limit on its output")

@@ -9,14 +9,7 @@ from sparkinfer.models.prepared import Model
 from sparkinfer.options import Options, check_positive, check_value
 from sparkinfer.sequences import Array
 from sparkinfer.tasks.base import Columns, Encoded, Task, lead, list_array, softmax
-from sparkinfer.tasks.windows import (
-    all_windows,
-    assemble,
-    first_windows,
-    pair_windows,
-    truncated_pairs,
-    weighted_mean,
-)
+from sparkinfer.tasks.windows import all_windows, assemble, first_windows, pair_windows, truncated_pairs, weighted_mean
 
 Function = Literal["softmax", "sigmoid", "none"]
 
@@ -30,11 +23,7 @@ class Classification(Task[Array]):
     head = "sequence"
 
     def __init__(
-        self,
-        model: Model,
-        options: Options,
-        top_k: int | None = None,
-        function_to_apply: Function | None = None,
+        self, model: Model, options: Options, top_k: int | None = None, function_to_apply: Function | None = None
     ) -> None:
         super().__init__(model, options)
         check_positive(top_k=top_k)

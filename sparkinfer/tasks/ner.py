@@ -44,11 +44,7 @@ class Ner(Task[_State]):
     blank = ()
 
     def __init__(
-        self,
-        model: Model,
-        options: Options,
-        aggregation: Aggregation = "first",
-        ignore_labels: Sequence[str] = ("O",),
+        self, model: Model, options: Options, aggregation: Aggregation = "first", ignore_labels: Sequence[str] = ("O",)
     ) -> None:
         super().__init__(model, options)
         check_value("aggregation", aggregation, Aggregation)
@@ -102,8 +98,7 @@ class Ner(Task[_State]):
         spans = zip(rows.tolist(), starts.tolist(), ends.tolist(), strict=True)
         fields = [[state.texts[row][s:e] for row, s, e in spans], groups[found], scores[found], starts, ends]
         entities = pa.StructArray.from_arrays(
-            [pa.array(values, field.type) for values, field in zip(fields, _ENTITY, strict=True)],
-            fields=list(_ENTITY),
+            [pa.array(values, field.type) for values, field in zip(fields, _ENTITY, strict=True)], fields=list(_ENTITY)
         )
         return list_array(entities, np.bincount(rows, minlength=len(state.texts)))
 

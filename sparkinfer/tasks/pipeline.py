@@ -17,12 +17,7 @@ from sparkinfer.tasks.base import Columns, Encoded, Task
 _LABEL = [("label", pa.string()), ("score", pa.float32())]
 _LABELS = pa.list_(pa.struct(_LABEL))
 _BOXES = pa.list_(pa.struct([*_LABEL, ("box", pa.struct([(n, pa.int32()) for n in ("xmin", "ymin", "xmax", "ymax")]))]))
-_FILLED = [
-    ("score", pa.float32()),
-    ("token", pa.int32()),
-    ("token_str", pa.string()),
-    ("sequence", pa.string()),
-]
+_FILLED = [("score", pa.float32()), ("token", pa.int32()), ("token_str", pa.string()), ("sequence", pa.string())]
 _SCHEMAS = {
     "fill-mask": pa.list_(pa.struct(_FILLED)),
     "feature-extraction": pa.list_(pa.list_(pa.list_(pa.float32()))),

@@ -47,10 +47,7 @@ class QuestionAnswering(Task[_State]):
 
     def encode(self, columns: Columns) -> Encoded[_State]:
         template, room = self.pair_template, self.room(self.pair_template)
-        questions, words = (
-            self.model.tokenizer.encode(columns[0]),
-            find_words(self.model.tokenizer, columns[1]),
-        )
+        questions, words = (self.model.tokenizer.encode(columns[0]), find_words(self.model.tokenizer, columns[1]))
         lengths = words.tokens.lengths
         # A question is cut only where it would leave the context less than a quarter of the window.
         asked = first_windows(questions, room - np.minimum(lengths, max(room // 4, 1)))

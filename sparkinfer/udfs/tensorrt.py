@@ -65,11 +65,5 @@ def tensorrt_udf(
             yield results
 
     options = {"batch_size": batch_size, "on_error": on_error}
-    info = {
-        "task": "tensorrt",
-        "model": str(engine),
-        "revision": None,
-        "backend": "tensorrt",
-        "options": options,
-    }
+    info = {"task": "tensorrt", "model": str(engine), "revision": None, "backend": "tensorrt", "options": options}
     return wrap("tensorrt", kind, compute, lambda columns, _: columns, model_info=info, link=link)

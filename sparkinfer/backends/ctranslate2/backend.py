@@ -42,10 +42,7 @@ class CTranslate2(Backend):
         )
         self._options = decoding_options(settings)
         forced = settings.get("forced_bos_token_id")
-        self._prefix = [
-            str(settings.get("decoder_start_token_id")),
-            *([] if forced is None else [str(forced)]),
-        ]
+        self._prefix = [str(settings.get("decoder_start_token_id")), *([] if forced is None else [str(forced)])]
         self._forced_end = settings.get("forced_eos_token_id")
         beams = self._options["beam_size"]
         self.max_tokens = max(8192 // max(beams, 2), 512) if device == "cpu" else int(65536 * placement.share) // beams

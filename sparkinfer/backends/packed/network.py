@@ -85,7 +85,7 @@ class Network:
         self._words, self._positions = table("word"), table("position")
         self._types = table("token_type") if family.base != "distilbert" else None
         self.width = self._words.shape[1]
-        self.attention = choose_attention(device, dtype, self.width // self._heads, issubclass(linear, Int8Linear))
+        self.attention = choose_attention(device, dtype, self.width // self._heads, quantized=linear is Int8Linear)
 
         self._pooler = Pooler(setup).to(device) if card.head == "embedding" else None
         self._head: list[Linear] = []

@@ -60,7 +60,7 @@ def rows(data):
     spark, udf = session(1), CASES["embedding"].udf()
     with tempfile.TemporaryDirectory() as folder:
         found = []
-        for count in (30_000, 300_000):  # The allocator takes a few of Spark's batches to settle.
+        for count in (10_000, 100_000):
             short_rows(spark, count, 1).withColumn("text", F.format_string("item %06d", "id")).write.parquet(
                 f"{folder}/{count}"
             )

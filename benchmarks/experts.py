@@ -15,7 +15,8 @@ _NETWORKS = {
     "ner_udf": "AutoModelForTokenClassification",
     "embedding_udf": "AutoModel",
 }
-SIZES = dict.fromkeys(_NETWORKS, (256, 512, 1024, 2048)) | {"translation_udf": (256, 512, 1024, 2048)}
+FACTORIES = (*_NETWORKS, "translation_udf")
+SIZES = (256, 512, 1024, 2048)
 """The tokens in a batch to choose among."""
 
 

@@ -32,12 +32,12 @@ def plain_udf(make, name, size):
 
 def expert_udfs(name, rows):
     factory, udfs = CASES[name].factory, {}
-    if factory in experts.SIZES:
+    if factory in experts.FACTORIES:
         experts.convert(name)
         for label, openvino in {"expert": False, "OpenVINO": True}.items():
             if not (openvino and factory == "translation_udf"):
                 make = partial(experts.expert, openvino=openvino)
-                udfs[label] = plain_udf(make, name, best_size(make, name, experts.SIZES[factory], rows))
+                udfs[label] = plain_udf(make, name, best_size(make, name, experts.SIZES, rows))
         experts.expert.cache_clear()
     return udfs
 

@@ -69,6 +69,7 @@ class PackedEncoder(TorchBackend):
         if not int8_is_fast():
             return None
         batch = probe.probe_batch(setup.model, setup.window, pair=False)
+        # Not probe.reference_outputs, which would prepack all the weights for these four sentences.
         expected = self._run(Network(setup, self.device, torch.float32, Linear), batch).numpy()
         network = Network(setup, self.device, torch.float32, Int8Linear)
         tolerated = probe.distance(self._run(network, batch).numpy(), expected) <= probe.TOLERANCES["int8"]

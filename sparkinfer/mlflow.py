@@ -28,8 +28,9 @@ from sparkinfer.spark.udf import ModelUdf
 _RESULT = "result"
 # Our own code goes inside the model: the name sparkinfer on PyPI is another project's.
 _REQUIREMENTS = [
-    *("ctranslate2", "filelock", "huggingface-hub", "langcodes", "numpy", "packaging", "pandas", "protobuf"),
-    *("pyarrow", "pyspark", "safetensors", "sentencepiece", "sentencex", "tokenizers", "torch", "transformers"),
+    *("ctranslate2", "filelock", "huggingface-hub", "langcodes", "linkify-it-py", "markdown-it-py", "numpy"),
+    *("packaging", "pandas", "phonenumbers", "protobuf", "pyarrow", "pyspark", "python-stdnum", "regex"),
+    *("safetensors", "sentencepiece", "sentencex", "tokenizers", "torch", "transformers"),
 ]
 _BY_BACKEND = {"onnx": ["onnx", "onnxruntime"], "tensorrt": ["onnx", "onnxruntime", "cuda-bindings", "tensorrt"]}
 _BY_MEDIUM = {"image": ["pillow"], "audio": ["soundfile", "soxr"]}

@@ -1,0 +1,177 @@
+"""Tells the line breaks that merely wrap a sentence from those of paragraphs, lists, addresses and signatures."""
+
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import sentencex
+
+Span = tuple[int, int]
+
+LINE_BREAKS = "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"
+LINE = re.compile(f"[^{LINE_BREAKS}]+")
+LIST_MARKER = re.compile(r"(?:[-*+•◦▪‣·–]|\(?(?:\d{1,3}|[a-z]|[ivx]{2,4})\)|\d{1,3}\.)[ \t]+(?:\[[ xX]\][ \t]+)?")
+
+_has_break = re.compile(f"[{LINE_BREAKS}]").search
+_MARGIN = re.compile(r"[\s>]*")
+_STANDS_ALONE = re.compile(r"#{1,6}\s|\||```|~~~|[\W_]+$|[^\t]*\t")
+_FIELD = re.compile(r"[^\W\d][\w-]{0,20}(?: [\w-]{1,20}){0,2}:\s")
+_CONTACT = re.compile(r"(?:https?://|www\.|[^\s@]+@)\S*[^\s.]$")
+_SENTENCE_END = re.compile(r"""[.!?…。！？؟।]["'”’»」』)\]*_]{0,4}$""")
+_SALUTATION = re.compile(
+    r"(?:(?:hi|hello|hey|dear|good (?:morning|afternoon|evening)|hallo|liebe[rs]?|sehr geehrter?|bonjour|chère|cher"
+    r"|hola)\b[^,]{0,40}|(?:\w+ ){0,2}(?:thanks|thank you|regards|wishes|best|sincerely|cheers|yours|faithfully"
+    r"|grüßen?|cordialement|saludos)(?: \w+){0,2}),$",
+    re.IGNORECASE,
+)
+# A list item or a heading seldom ends with one of these: English, then French, German, Spanish, Italian and Dutch.
+_LINKING_WORDS = frozenset(
+    "a an the of to in at by for from with into than as and or but nor if that because whether not never is are was "  # noqa: SIM905
+    "were be been has have had will would shall should can cannot could must don't doesn't didn't won't can't my "
+    "your his its our their we i they he she very "
+    "le la les un une des du de au aux et ou que qui ne pas dans pour par sur avec "
+    "der das dem den ein eine einen einem einer und oder für von zum zur im dass "
+    "el los las una del y en con por para il di della che het een van".split()
+)
+# With a capital, these begin a sentence, where any other word may be a name.
+_OPENING_WORDS = frozenset(
+    "a an the this that these those there here it its we you they he she my our your his her their please if when "  # noqa: SIM905
+    "what why how where who which do does did don't is are was can could would in on at for to as after before with "
+    "and but so no not yes all any some each every use see click thanks thank hi hello dear best kind regards "
+    "le la les un une je nous vous il elle der die das ein eine ich wir sie es bitte el los las".split()
+)
+_NARROWEST_PAGE = 30
+"""Lines of about one length that are shorter than this are more often a list than a wrapped paragraph."""
+
+
+class _Line(NamedTuple):
+    start: int
+    end: int
+    text: str
+    """Without its margin: the indent, and the marks of a quoted e-mail."""
+    margin: str
+
+
+def find_wraps(text: str) -> list[Span]:
+    """The gaps between two lines of one sentence, each from the end of a line's text to the start of the next's."""
+    if not _has_break(text):
+        return []
+    return [wrap for block in _blocks(text) if len(block) > 1 for wrap in _wraps_in(block)]
+
+
+def unwrap(text: str) -> str:
+    """The text with spaces in place of each wrap. It has the same length, so offsets hold for both."""
+    parts, done = [], 0
+    for start, end in find_wraps(text):
+        parts += [text[done:start], " " * (end - start)]
+        done = end
+    return "".join(parts) + text[done:]
+
+
+def _blocks(text: str) -> Iterator[list[_Line]]:
+    """Runs of lines with nothing between them that is sure to end a sentence."""
+    block: list[_Line] = []
+    for found in LINE.finditer(text):
+        margin = _MARGIN.match(found[0])[0]  # type: ignore[index]
+        content = found[0][len(margin) :].rstrip()
+        start = found.start() + len(margin)
+        line = _Line(start, start + len(content), content, margin)
+        if block and not _may_follow(block[-1], line, text[block[-1].end : found.start()]):
+            yield block
+            block = []
+        block.append(line)
+    yield block
+
+
+def _may_follow(above: _Line, below: _Line, gap: str) -> bool:
+    return (
+        gap.lstrip(" ") in ("\n", "\r\n", "\r")
+        and above.margin.count(">") == below.margin.count(">")
+        and all(line.text and not _STANDS_ALONE.match(line.text) for line in (above, below))
+        and not (above.text.endswith(("\\", "{", "}")) and not _ends_with_placeholder(above.text))
+    )
+
+
+def _ends_with_placeholder(line: str) -> bool:
+    return line.endswith("}") and "{" in line.rsplit(maxsplit=1)[-1]
+
+
+def _wraps_in(block: list[_Line]) -> Iterator[Span]:
+    width = max(len(line.margin) + len(line.text) for line in block)
+    # Whether a sentence ends in each line or after it, which the lines of a list or an address seldom do.
+    reaches_end = [False] * (len(block) + 1)
+    for i, line in reversed(list(enumerate(block))):
+        ends = bool(_SENTENCE_END.search(line.text[-5:])) or line.text.endswith(":") or ". " in line.text
+        reaches_end[i] = ends or (reaches_end[i + 1] and not _starts_item(block[i + 1].text, line.text))
+    continued = False
+    for i, (above, below) in enumerate(pairwise(block)):
+        next_word = below.text.split(maxsplit=1)[0]
+        is_full = len(above.margin) + len(above.text) + 1 + len(next_word) > width
+        continued = _continues(above.text, below.text, is_full, width, reaches_end[i + 1], continued)
+        if continued:
+            yield above.end, below.start
+
+
+def _starts_item(line: str, above: str) -> bool:
+    """A dash or a number after a linking word, as in "rose by\\n3. Then", is the sentence's own."""
+    return bool(LIST_MARKER.match(line)) and not (
+        line[0].isdigit() and _is_linking(above) and not LIST_MARKER.match(above)
+    )
+
+
+def _is_linking(line: str) -> bool:
+    last = line.rsplit(maxsplit=1)[-1].replace("’", "'")
+    # In "Plan A" and "Sign In", the capital shows that the word links nothing.
+    return (last.lower() if last == "I" or (line.isupper() and len(last) > 1) else last) in _LINKING_WORDS
+
+
+def _continues(above: str, below: str, is_full: bool, width: int, reaches_end: bool, continued: bool) -> bool:
+    """Whether `below` goes on with the sentence of `above`.
+
+    Args:
+        is_full: The first word below would not have fitted above.
+        width: That of the longest line around.
+        reaches_end: A sentence ends in `below` or a later line.
+        continued: `above` itself goes on from the line before it.
+    """
+    if _starts_item(below, above) or _SALUTATION.match(above) or (_FIELD.match(above) and _FIELD.match(below)):
+        return False
+    words, first = above.split(), below.split(maxsplit=1)[0]
+    is_lower = first.lstrip("\"'“‘(*_[")[:1].islower() and first.islower()
+    if _SENTENCE_END.search(above[-5:]):
+        return (is_full or is_lower or width < _NARROWEST_PAGE) and _ends_in_abbreviation(words[-1], first)
+    if above.endswith(":"):
+        return is_full and is_lower and reaches_end and width >= _NARROWEST_PAGE and not _CONTACT.match(below)
+    if _is_linking(above) and (is_lower or reaches_end or is_full or above.isupper() or len(words) > 3):
+        return len(words) > 1 or continued or reaches_end
+    if _CONTACT.match(below) or _CONTACT.match(above):
+        return is_full and reaches_end and (continued or is_lower or len(words) > 5)
+    is_wrapped_page = is_full and width >= _NARROWEST_PAGE
+    if is_lower:
+        begins_sentence = above.lstrip("\"'“‘(*_[")[:1].isupper()
+        return reaches_end or continued or (begins_sentence and len(words) > 1) or (is_wrapped_page and width >= 50)
+    if _FIELD.match(above) and not is_wrapped_page:
+        return False
+    if above.isupper() and below.isupper():
+        return is_full and (reaches_end or continued) and (len(words) > 2 or continued)
+    if not any(map(str.islower, above)) and not any(map(str.isupper, above)):  # A script without capitals.
+        return reaches_end and len(above) >= max(width * 3 // 4, 10)
+    is_opening = first.lower().rstrip(",") in _OPENING_WORDS and first[0].isupper()
+    if is_opening or not (reaches_end or (continued and is_wrapped_page)):
+        return False
+    if continued and (is_full or above.endswith(",")):
+        return True
+    # A heading has few words in lower case, and links them: "Terms of Sale".
+    lower = [word for word in words[1:] if word.islower()]
+    if words[-1][0].isupper() and len(above) >= width // 2 and not _LINKING_WORDS.issuperset(lower):
+        return True  # The break is inside a name.
+    is_prose = len(lower) >= 2 or (words[0].lower() in _OPENING_WORDS and len(words) > 2)
+    if not is_prose or (first.endswith(("ed", "ing")) and words[-1].islower()):
+        return False
+    return is_full or above.endswith(",") or not first[0].isupper()
+
+
+def _ends_in_abbreviation(last: str, following: str) -> bool:
+    shown = f"See {last[-20:]} {following[:20]}"
+    return last.endswith(".") and len(sentencex.get_sentence_boundaries("en", shown)) == 1

@@ -24,7 +24,7 @@ from sparkinfer.tasks.lines import find_wraps, unwrap
         "Wir werden den Laden morgen wegen der~Inventur nicht öffnen.",
         "由于天气原因我们明天将不会~开放商店，请各位顾客谅解。",
         "- We will not~open tomorrow.\n- Dogs stay outside.",
-        "Hi Anna,\nthanks for the parcel, which~came today.\nBest regards,\nPeter Miller\nSales Manager\npm@example.org",
+        "Hi Anna,\nthanks for the parcel, which~came today.\nBest regards,\nPeter Miller\nSales\npm@example.org",
         "Thanks Anna\n\nPeter will call.",
         "Thanks Anna\nPeter will call.",
         "Anna Smith\nPeter Miller\nJohn Doe",

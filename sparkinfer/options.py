@@ -86,6 +86,21 @@ class Options:
             raise OptionError(f"device={self.device} is no device: pass 0 for the first GPU, or 'cpu'.")
 
 
+@dataclass(frozen=True, repr=False)
+class Default:
+    """The value of an argument that the caller left out."""
+
+    value: Any
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+def default(value: Any) -> Any:
+    """A factory's default. A setting that comes with the model replaces it, but never a value that was passed."""
+    return Default(value)
+
+
 def check_keywords(given: Mapping[str, Any], declared: type) -> None:
     """Refuse the keywords that the TypedDict `declared` lacks, and values of another type."""
     hints = get_type_hints(declared)

@@ -46,6 +46,8 @@ class TokenizerCard:
     unknown_id: int | None = None
     mask_token: str | None = None
     special_ids: list[int] = field(default_factory=list)
+    control_tokens: dict[str, int] = field(default_factory=dict)
+    """The spellings that the tokenizer reads as a signal to the model, and not as text. With their ids."""
     cleans_spaces: bool = False
 
 

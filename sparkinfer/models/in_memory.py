@@ -21,8 +21,7 @@ def save(model: Any, tokenizer: Any, cache: Cache) -> Entry:
     with tempfile.TemporaryDirectory(dir=node_folder()) as temporary, quiet():
         folder = Path(temporary)
         if type(model).__module__.startswith("sentence_transformers"):
-            model.save(temporary)
-            (folder / "README.md").unlink(missing_ok=True)  # Its examples may quote the training data.
+            model.save(temporary, create_model_card=False)  # A card's examples may quote the training data.
         else:
             is_pipeline = hasattr(model, "_forward_params")
             parts = [getattr(model, name, None) for name in PREPROCESSORS] if is_pipeline else [tokenizer]

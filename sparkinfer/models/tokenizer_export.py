@@ -23,6 +23,7 @@ def export_tokenizer(tokenizer: Any, target: Path) -> TokenizerCard:
         unknown_id=tokenizer.unk_token_id,
         mask_token=tokenizer.special_tokens_map.get("mask_token"),
         special_ids=sorted(set(tokenizer.all_special_ids)),
+        control_tokens=_control_tokens(tokenizer),
     )
     tokenizer.save_pretrained(target)
     if tokenizer.is_fast:
@@ -42,6 +43,18 @@ def export_tokenizer(tokenizer: Any, target: Path) -> TokenizerCard:
         if ours.encode(_PROBES).tolist() == ids and ours.decode(ids) == texts:
             return candidate
     return card
+
+
+def _control_tokens(tokenizer: Any) -> dict[str, int]:
+    """The special tokens, the language codes, and the added tokens that the chat template writes, such as <think>."""
+    template = str(getattr(tokenizer, "chat_template", None) or "")
+    spellings = set(tokenizer.all_special_tokens)
+    for token in tokenizer.added_tokens_decoder.values():
+        if token.special or (token.content in template and re.fullmatch(r"[<\[].+[>\]]", token.content)):
+            spellings.add(token.content)
+    spellings.update(token for token in tokenizer.get_vocab() if re.fullmatch(">>.+<<", token))  # Marian's
+    spellings.update(getattr(tokenizer, "lang_token_to_id", ()))  # M2M100's
+    return {token: tokenizer.convert_tokens_to_ids(token) for token in sorted(spellings)}
 
 
 def describe_chat(tokenizer: Any) -> Chat | None:

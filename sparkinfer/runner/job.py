@@ -11,7 +11,7 @@ from sparkinfer.logs import log
 from sparkinfer.models.cache import Cache, Entry
 from sparkinfer.models.prepared import open_model, prepare
 from sparkinfer.models.source import ModelName, resolve
-from sparkinfer.options import CommonOptions, Device, Options, check_keywords
+from sparkinfer.options import CommonOptions, Default, Device, Options, check_keywords
 from sparkinfer.tasks.base import Task
 from sparkinfer.tasks.carried import carry, restore
 from sparkinfer.tasks.catalogue import TaskType, task_for
@@ -55,17 +55,34 @@ class Job:
 
 def plan(task_type: TaskType, model: ModelName, keywords: Mapping[str, Any], **arguments: Any) -> Job:
     """Checks the request, pins and prepares the model, and chooses a backend. It never touches a GPU."""
+    return _plan(task_type, model, keywords, arguments, was_saved=False)
+
+
+def plan_saved(task_type: TaskType, model: ModelName, keywords: Mapping[str, Any], **arguments: Any) -> Job:
+    """Plans a job that was accepted when it was saved, perhaps by a release that refused less."""
+    return _plan(task_type, model, keywords, arguments, was_saved=True)
+
+
+def _plan(
+    task_type: TaskType, model: ModelName, keywords: Mapping[str, Any], arguments: Mapping[str, Any], was_saved: bool
+) -> Job:
     check_keywords(keywords, task_type.keywords)
     cache = Cache(keywords.get("cache_dir"))
     source = resolve(model, keywords, cache)
+    if source.saved_job.get("task") == task_type.name:
+        was_saved |= all(isinstance(value, Default) for value in arguments.values())
     given = restore(task_type, source.saved_job, carry(task_type, source.settings, {**arguments, **keywords}))
+    given = {name: value.value if isinstance(value, Default) else value for name, value in given.items()}
     if given.get("engine"):
         given["engine"] = os.fspath(given["engine"])
     options = Options(**{f.name: given[f.name] for f in fields(Options) if f.name in given})
     arguments = {name: value for name, value in given.items() if name not in CommonOptions.__annotations__}
     entry = prepare(source, task_type.head, arguments.get("task"), options.trust_remote_code, cache)
     job = Job(task_type, arguments, options, source.name, source.revision, source.on_hub, "", {"model": entry})
-    choice = choose(job.setup(job.task(), Placement()), entry.key, options, cache)
+    task = job.task()
+    if not was_saved:
+        task.refuse_mistakes()
+    choice = choose(job.setup(task, Placement()), entry.key, options, cache)
     because = f", because {choice.reason}" if choice.reason else ""
     log.info("%s runs on the %s backend%s", source.name, choice.backend, because)
     return replace(job, backend=choice.backend, files={"model": entry, **choice.files})

@@ -25,17 +25,18 @@ def result_type(task: Task[Any], on_error: OnError) -> pa.DataType:
 
 
 class Rows:
-    """Rows are numbered here among the distinct ones."""
+    """Rows are numbered here among the distinct ones. Where the task samples, every row is distinct."""
 
     def __init__(self, task: Task[Any], columns: Columns, on_error: OnError) -> None:
         self._task, self._on_error = task, on_error
-        numbers: dict[tuple[Any, ...], int] = {}
-        self._distinct_of = np.array(
-            [numbers.setdefault(r, len(numbers)) for r in zip(*columns, strict=True)], np.int64
-        )
-        self._distinct = list(numbers)
-        self._columns: Columns = list(zip(*numbers, strict=True))
-        self._null = np.array([None in row for row in numbers], bool)
+        self._distinct = list(zip(*columns, strict=True))
+        self._distinct_of = np.arange(len(self._distinct))
+        if not task.samples:
+            numbers: dict[tuple[Any, ...], int] = {}
+            self._distinct_of = np.array([numbers.setdefault(row, len(numbers)) for row in self._distinct], np.int64)
+            self._distinct = list(numbers)
+        self._columns: Columns = list(zip(*self._distinct, strict=True))
+        self._null = np.array([None in row for row in self._distinct], bool)
         wanted = ~self._null
         for column in task.text_columns(self._columns):
             wanted &= np.array([not isinstance(x, str) or bool(has_content(x)) for x in column], bool)
@@ -44,11 +45,11 @@ class Rows:
         self._slots = np.where(self._null, _NULL, _BLANK)
         self._results: list[pa.Array] = [task.null_and_blank]
         self._stored = len(task.null_and_blank)
-        self._cut = np.zeros(len(numbers), bool)
+        self._cut = np.zeros(len(self._distinct), bool)
         self.errors: dict[int, str] = {}
 
         kind, limit = (bytes, MOST_BYTES) if task.binary else (str, MOST_CHARACTERS)
-        self._sizes = np.zeros(len(numbers), np.int64)
+        self._sizes = np.zeros(len(self._distinct), np.int64)
         for column in self._columns:
             sizes = np.array([len(x) if isinstance(x, kind) else -1 for x in column], np.int64)
             for row in np.flatnonzero(wanted & ((sizes < 0) | (sizes > limit))).tolist():

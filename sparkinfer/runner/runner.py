@@ -102,7 +102,8 @@ class Runner:
         except Exception as error:
             return partial(self._bisect, rows, chosen, computer, error)
         self._count_tokens(encoded.sequences)
-        distinct, copies = _distinct(encoded.sequences) if self.task.head == "text" else (encoded.sequences, None)
+        shares_outputs = self.task.head == "text" and not self.task.samples
+        distinct, copies = _distinct(encoded.sequences) if shares_outputs else (encoded.sequences, None)
         wait = computer.start(distinct, partial(self.task.margins, encoded))
 
         def finish() -> None:

@@ -11,7 +11,7 @@ from sparkinfer.errors import ModelError
 from sparkinfer.models.manifest import copy_sealed
 from sparkinfer.models.registry import JOB_FILE, SAVED_MODEL
 from sparkinfer.options import CommonOptions
-from sparkinfer.runner.job import Job, plan
+from sparkinfer.runner.job import Job, plan_saved
 from sparkinfer.tasks.catalogue import BY_NAME
 
 FORMAT = 1
@@ -45,5 +45,5 @@ def load(folder: Path, cache_dir: Path | None = None) -> Job:
         if engine.is_file():
             keywords["engine"] = engine
     if (folder / SAVED_MODEL).is_dir():
-        return plan(BY_NAME[saved["task"]], folder / SAVED_MODEL, keywords, **given)
-    return plan(BY_NAME[saved["task"]], saved["model"], keywords | {"revision": saved["revision"]}, **given)
+        return plan_saved(BY_NAME[saved["task"]], folder / SAVED_MODEL, keywords, **given)
+    return plan_saved(BY_NAME[saved["task"]], saved["model"], keywords | {"revision": saved["revision"]}, **given)

@@ -57,6 +57,8 @@ class Task(ABC, Generic[State]):
     binary: bool = False
     blank: object = None
     """The result for a row whose text is blank."""
+    samples: bool = False
+    """Whether results are random draws, so that equal inputs may not share one."""
 
     def __init__(self, model: Model, options: Options) -> None:
         self.model = model
@@ -79,6 +81,9 @@ class Task(ABC, Generic[State]):
     @abstractmethod
     def decode(self, encoded: Encoded[State], outputs: Array) -> pa.Array:
         """One value a row. `outputs` has an item for each sequence or, from a token head, each token."""
+
+    def refuse_mistakes(self) -> None:
+        """Refuses what would run, but cannot be what the caller means. A saved job is not asked, so it always opens."""
 
     def margins(self, encoded: Encoded[State], outputs: Array) -> Array:
         """For each sequence, the least gap in logits by which a label that it helps to choose has won."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sparkinfer.errors import OptionError
-from sparkinfer.options import CommonOptions
+from sparkinfer.options import CommonOptions, Default
 from sparkinfer.tasks.catalogue import TaskType
 
 ALL_LABELS = 1 << 30
@@ -26,7 +26,7 @@ _DROPPED = {
 
 
 def carry(task_type: TaskType, settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """`given`, with the pipeline's settings wherever it has no value or only the default."""
+    """`given`, with the pipeline's settings wherever the caller passed no value."""
     parameters = inspect.signature(task_type).parameters
     if task_type.head == "pipeline":
         own = {name: value for name, value in settings.items() if value is not None}
@@ -46,7 +46,7 @@ def carry(task_type: TaskType, settings: Mapping[str, Any], given: Mapping[str, 
             carried[name] = value
         else:
             raise OptionError(f"The pipeline's setting {name} has no counterpart in {task_type.name}. Leave it out.")
-    return _under(task_type, carried, given)
+    return _under(carried, given)
 
 
 def restore(task_type: TaskType, saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,10 +54,8 @@ def restore(task_type: TaskType, saved: Mapping[str, Any], given: Mapping[str, A
     if saved.get("task") != task_type.name:
         return dict(given)
     elsewhere = CommonOptions.__annotations__.keys() - {"long_text", "max_length"}
-    return _under(task_type, {name: value for name, value in saved["options"].items() if name not in elsewhere}, given)
+    return _under({name: value for name, value in saved["options"].items() if name not in elsewhere}, given)
 
 
-def _under(task_type: TaskType, carried: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(task_type).parameters
-    defaulted = {name for name, value in given.items() if name in parameters and value == parameters[name].default}
-    return {**given, **carried, **{name: value for name, value in given.items() if name not in defaulted}}
+def _under(carried: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    return {**given, **carried, **{name: value for name, value in given.items() if not isinstance(value, Default)}}

@@ -34,6 +34,7 @@ class Generating(Task[State]):
         if positions and settings["max_new_tokens"] > positions:
             raise OptionError(f"max_new_tokens must be at most this model's {positions} positions.")
         self.settings = settings
+        self.samples = bool(settings.get("do_sample"))
 
     def generated_texts(self, encoded: Encoded[State], outputs: Array) -> list[str]:
         """The text of each output. Rows whose output reached the limit are marked as cut."""

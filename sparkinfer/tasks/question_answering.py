@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.lib.stride_tricks import sliding_window_view
 
 from sparkinfer.models.prepared import Model
-from sparkinfer.options import Options, check_positive
+from sparkinfer.options import Options, check_positive, check_value
 from sparkinfer.sequences import Array, ranges
 from sparkinfer.tasks.base import Columns, Encoded, Task, softmax
 from sparkinfer.tasks.windows import Windows, assemble, first_windows
@@ -37,10 +37,14 @@ class QuestionAnswering(Task[_State]):
         [("answer", pa.string()), ("score", pa.float32()), ("start", pa.int32()), ("end", pa.int32())]
     )
 
-    def __init__(self, model: Model, options: Options, max_answer_len: int = 15) -> None:
+    def __init__(
+        self, model: Model, options: Options, max_answer_len: int = 15, handle_impossible_answer: bool = False
+    ) -> None:
         super().__init__(model, options)
         check_positive(max_answer_len=max_answer_len)
+        check_value("handle_impossible_answer", handle_impossible_answer, bool)
         self.require_offsets()
+        self.may_be_unanswered = handle_impossible_answer
         self.max_answer_len = max_answer_len
         self.window = options.max_length or min(self.window, _WINDOW)
         self.room(self.pair_template, 1)
@@ -67,15 +71,21 @@ class QuestionAnswering(Task[_State]):
         state = encoded.state
         starts, ends = _word_bounds(state.words)
         found: list[dict[str, dict[str, Any]]] = [{} for _ in state.contexts]
+        unanswered = np.ones(len(found))
         places = (state.windows.rows, state.windows.starts, state.windows.lengths, state.firsts)
         for row, token, length, first, leading in zip(*places, encoded.sequences.starts, strict=True):
             # The leading token takes part in the softmax, as the model's way to say "not here".
             logits = np.concatenate([outputs[leading : leading + 1], outputs[first : first + length]])
-            for a, b, score in self._best_spans(*softmax(logits.T)[:, 1:]):
+            probabilities = softmax(logits.T)
+            unanswered[row] = min(unanswered[row], probabilities[:, 0].prod())
+            for a, b, score in self._best_spans(*probabilities[:, 1:]):
                 start, end = int(starts[token + a]), int(ends[token + b])
                 if text := state.contexts[row][start:end]:
                     new = {"answer": text, "score": 0.0, "start": start, "end": end}
                     found[row].setdefault(text.lower(), new)["score"] += score
+        if self.may_be_unanswered:
+            for answers, score in zip(found, unanswered.tolist(), strict=True):
+                answers[""] = {"answer": "", "score": score, "start": 0, "end": 0}
         best = [max(answers.values(), key=lambda answer: answer["score"], default={}) for answers in found]
         return pa.array(best, self.result_type)
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Unpack
 
 from sparkinfer.models.source import ModelName
-from sparkinfer.options import CommonOptions
+from sparkinfer.options import CommonOptions, default
 from sparkinfer.runner.job import plan
 from sparkinfer.spark.model_udf import as_udf
 from sparkinfer.spark.udf import ModelUdf
@@ -20,7 +20,9 @@ from sparkinfer.tasks.rerank import Rerank
 from sparkinfer.tasks.zero_shot import HYPOTHESIS, ZeroShot
 
 
-def classification_udf(model: ModelName, top_k: int | None = None, **options: Unpack[CommonOptions]) -> ModelUdf:
+def classification_udf(
+    model: ModelName, top_k: int | None = default(None), **options: Unpack[CommonOptions]
+) -> ModelUdf:
     """A UDF from a text, or a pair of texts, to `struct<label, score>`.
 
     Args:
@@ -29,17 +31,24 @@ def classification_udf(model: ModelName, top_k: int | None = None, **options: Un
     return as_udf(plan(Classification, model, options, top_k=top_k))
 
 
-def ner_udf(model: ModelName, aggregation: Aggregation = "first", **options: Unpack[CommonOptions]) -> ModelUdf:
+def ner_udf(
+    model: ModelName,
+    aggregation: Aggregation = default("first"),
+    *,
+    ignore_labels: Sequence[str] = default(("O",)),
+    **options: Unpack[CommonOptions],
+) -> ModelUdf:
     """A UDF from a text to `array<struct<word, entity_group, score, start, end>>`.
 
     Args:
         aggregation: "first", "average" and "max" label whole words. "simple" labels tokens and joins them,
             and "none" gives each token apart.
+        ignore_labels: The labels that mark no entity.
     """
-    return as_udf(plan(Ner, model, options, aggregation=aggregation))
+    return as_udf(plan(Ner, model, options, aggregation=aggregation, ignore_labels=ignore_labels))
 
 
-def embedding_udf(model: ModelName, prompt: str | None = None, **options: Unpack[CommonOptions]) -> ModelUdf:
+def embedding_udf(model: ModelName, prompt: str | None = default(None), **options: Unpack[CommonOptions]) -> ModelUdf:
     """A UDF from a text to its vector, an `array<float>`.
 
     Args:
@@ -51,11 +60,11 @@ def embedding_udf(model: ModelName, prompt: str | None = None, **options: Unpack
 
 def zero_shot_udf(
     model: ModelName,
-    labels: Sequence[str] | None = None,
+    labels: Sequence[str] | None = default(None),
     *,
-    multi_label: bool = False,
-    hypothesis_template: str = HYPOTHESIS,
-    top_k: int | None = None,
+    multi_label: bool = default(False),
+    hypothesis_template: str = default(HYPOTHESIS),
+    top_k: int | None = default(None),
     **options: Unpack[CommonOptions],
 ) -> ModelUdf:
     """A UDF from a text to the best of `labels`, as `struct<label, score>`, by a model of entailment.
@@ -70,13 +79,21 @@ def zero_shot_udf(
     return as_udf(plan(ZeroShot, model, options, labels=labels, **arguments))
 
 
-def question_answering_udf(model: ModelName, *, max_answer_len: int = 15, **options: Unpack[CommonOptions]) -> ModelUdf:
+def question_answering_udf(
+    model: ModelName,
+    *,
+    max_answer_len: int = default(15),
+    handle_impossible_answer: bool = default(False),
+    **options: Unpack[CommonOptions],
+) -> ModelUdf:
     """A UDF from a question and a context to `struct<answer, score, start, end>`.
 
     Args:
         max_answer_len: The longest answer, in tokens.
+        handle_impossible_answer: Gives an empty answer where the model finds that likelier than any span.
     """
-    return as_udf(plan(QuestionAnswering, model, options, max_answer_len=max_answer_len))
+    arguments = {"max_answer_len": max_answer_len, "handle_impossible_answer": handle_impossible_answer}
+    return as_udf(plan(QuestionAnswering, model, options, **arguments))
 
 
 def rerank_udf(model: ModelName, **options: Unpack[CommonOptions]) -> ModelUdf:
@@ -85,7 +102,10 @@ def rerank_udf(model: ModelName, **options: Unpack[CommonOptions]) -> ModelUdf:
 
 
 def chunk_udf(
-    model: ModelName, max_tokens: int | None = None, overlap: int = 0, **options: Unpack[CommonOptions]
+    model: ModelName,
+    max_tokens: int | None = default(None),
+    overlap: int = default(0),
+    **options: Unpack[CommonOptions],
 ) -> ModelUdf:
     """A UDF from a text to `array<struct<text, start, end>>`: pieces that fit the model, cut at sentence ends.
 

@@ -3,7 +3,7 @@
 from typing import Unpack
 
 from sparkinfer.models.source import ModelName
-from sparkinfer.options import GeneratingOptions
+from sparkinfer.options import GeneratingOptions, default
 from sparkinfer.runner.job import plan
 from sparkinfer.spark.model_udf import as_udf
 from sparkinfer.spark.udf import ModelUdf
@@ -14,10 +14,10 @@ from sparkinfer.tasks.translation import Translation
 
 def translation_udf(
     model: ModelName,
-    source_lang: str | None = None,
-    target_lang: str | None = None,
+    source_lang: str | None = default(None),
+    target_lang: str | None = default(None),
     *,
-    prefix: str | None = None,
+    prefix: str | None = default(None),
     **options: Unpack[GeneratingOptions],
 ) -> ModelUdf:
     """A UDF that translates a text sentence by sentence, and keeps its line breaks.
@@ -31,7 +31,9 @@ def translation_udf(
     return as_udf(plan(Translation, model, options, source_lang=source_lang, target_lang=target_lang, prefix=prefix))
 
 
-def summarization_udf(model: ModelName, *, prefix: str | None = None, **options: Unpack[GeneratingOptions]) -> ModelUdf:
+def summarization_udf(
+    model: ModelName, *, prefix: str | None = default(None), **options: Unpack[GeneratingOptions]
+) -> ModelUdf:
     """A UDF from a text to its summary. A text longer than the window is summarised in parts.
 
     Args:
@@ -40,7 +42,9 @@ def summarization_udf(model: ModelName, *, prefix: str | None = None, **options:
     return as_udf(plan(Summarization, model, options, prefix=prefix))
 
 
-def generation_udf(model: ModelName, *, chat: bool | None = None, **options: Unpack[GeneratingOptions]) -> ModelUdf:
+def generation_udf(
+    model: ModelName, *, chat: bool | None = default(None), **options: Unpack[GeneratingOptions]
+) -> ModelUdf:
     """A UDF from a prompt to the new text. It is greedy unless `do_sample=True`.
 
     Args:

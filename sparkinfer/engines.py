@@ -8,8 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
+from sparkinfer import deletion
 from sparkinfer.backends.base import Placement
 from sparkinfer.backends.choice import graph_precision
+from sparkinfer.backends.graph import OUTPUT
 from sparkinfer.backends.onnx.backend import MODEL_FILE
 from sparkinfer.backends.onnx.prepare import ENGINE_FILE, is_onnx
 from sparkinfer.backends.tensorrt import backend as tensorrt
@@ -35,7 +37,7 @@ def build_engine(
 
     Args:
         model: A model, as the factories take it, or an ONNX file.
-        path: Where to write the engine.
+        path: Where to write the engine. An engine that is there is replaced, and any other file is refused.
         shapes: For each input, its smallest, usual and largest shape. The default suits batches of text.
         options: `precision`, `max_length` and `device` shape the engine. The others find the model.
     """
@@ -62,20 +64,54 @@ def build_engine(
             backend = tensorrt.TensorRTBackend(setup, built)
             backend.check()
             backend.close()
-        as_path(path).parent.mkdir(parents=True, exist_ok=True)
-        return Path(shutil.copyfile(built, as_path(path)))
+        install(built, as_path(path))
+    return as_path(path)
 
 
 def export_onnx(model: ModelName, path: str | os.PathLike[str], **options: Unpack[CommonOptions]) -> Path:
-    """Writes a model, with its head or its pooling, as an ONNX file that has been checked against it."""
+    """Writes a model, with its head or its pooling, as an ONNX file that has been checked against it.
+
+    An earlier export at `path` is replaced, and any other file is refused.
+    """
     precision = graph_precision("onnx", options.get("precision", "auto"))
     job = plan_own_task(model, {**options, "backend": "tensorrt", "precision": precision})
-    folder, target = job.files["onnx"].local(), as_path(path)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    for file in folder.iterdir():
-        if file.name != MANIFEST:  # A model above 2 GB keeps its weights in files beside the graph.
-            shutil.copyfile(file, target if file.name == MODEL_FILE else target.parent / file.name)
-    return target
+    install(job.files["onnx"].local() / MODEL_FILE, as_path(path))
+    return as_path(path)
+
+
+def install(made: Path, target: Path, replace_target: bool = False) -> list[Path]:
+    """Copies an export or an engine to `target`, in place of an earlier one, and gives the files written.
+
+    The other files of `made`'s folder go beside it: a model above 2 GB keeps its weights there. With
+    `replace_target`, the user has said that the file `target` may go, whatever it holds.
+    """
+    target = target.resolve()
+    names = {file: target.name if file == made else file.name for file in made.parent.iterdir()}
+    names.pop(made.with_name(MANIFEST), None)
+    ours = (_earlier_files(target, made) or [target.name] * replace_target) if target.is_file() else []
+    with deletion.replacing(target.parent, ours) as new:
+        for file, name in names.items():
+            shutil.copyfile(file, new / name)
+    return [target.with_name(name) for name in names.values()]
+
+
+def _earlier_files(file: Path, made: Path) -> list[str]:
+    """The file and its files of weights, if it is plainly an earlier one of the kind that has been made."""
+    if not is_onnx(made):  # An engine has no room for a mark of ours, but starts with TensorRT's.
+        with file.open("rb") as earlier, made.open("rb") as new:
+            return [file.name] if earlier.read(4) == new.read(4) else []
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        graph = onnx.load(file, "protobuf", load_external_data=False).graph
+    except DecodeError:
+        return []
+    axes = {tuple(axis.dim_param for axis in tensor.type.tensor_type.shape.dim) for tensor in graph.input}
+    if axes != {("batch", "length")} or [tensor.name for tensor in graph.output] != [OUTPUT]:
+        return []
+    weights = {item.value for tensor in graph.initializer for item in tensor.external_data if item.key == "location"}
+    return [file.name, *(path.name for path in file.parent.iterdir() if path.name in weights)]
 
 
 def _has_gpu(index: int) -> bool:

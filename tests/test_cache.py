@@ -18,7 +18,7 @@ from pyspark import cloudpickle
 
 from sparkinfer import ModelError, OptionError, classification_udf
 from sparkinfer.models import checkpoint
-from sparkinfer.models.cache import Cache, Entry, Store
+from sparkinfer.models.cache import Cache, Entry, Store, stable_key
 from sparkinfer.models.filesystem import as_path, node_folder
 from sparkinfer.runner import saving
 from sparkinfer.spark.delivery import receive
@@ -211,6 +211,22 @@ def test_a_damaged_entry_is_prepared_again(model, tmp_path, damage):
     again = runner(Classification, model, options)
     assert again.job.files["model"].path != first
     assert again.run(TEXTS).to_pylist() == run(Classification, model, TEXTS)
+
+
+def test_a_damaged_entry_goes_once_its_replacement_is_whole_and_a_users_file_stays(tmp_path):
+    store = Store(tmp_path)
+    first = store.get("key", lambda folder: (folder / "weights").write_text("whole"))
+    (first / "weights").write_text("cut")
+    (first / "notes.md").write_text("mine")
+    with pytest.raises(ZeroDivisionError):
+        store.get("key", lambda _: 1 / 0)
+    assert (first / "weights").exists()
+    second = store.get("key", lambda folder: (folder / "weights").write_text("whole"))
+    assert list(tmp_path.rglob("weights")) == [second / "weights"] and (first / "notes.md").exists()
+
+
+def test_stable_keys_are_those_that_the_first_release_stored():
+    assert stable_key("revision", "org/model", "main") == "revision-e64ad126a5315448"
 
 
 def test_a_folder_whose_files_changed_is_prepared_again(tmp_path):

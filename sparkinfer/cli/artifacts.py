@@ -1,16 +1,17 @@
 """The folders and files that are made ahead of a run."""
 
-import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
+from sparkinfer import deletion
+from sparkinfer.engines import install
+from sparkinfer.models import manifest
 from sparkinfer.models.cache import Cache
-from sparkinfer.models.filesystem import as_path, node_folder
-from sparkinfer.models.manifest import MANIFEST, copy_sealed
+from sparkinfer.models.filesystem import as_path, holds, node_folder
 from sparkinfer.models.prepared import prepare
 from sparkinfer.models.source import resolve
 from sparkinfer.tasks.catalogue import BY_NAME, task_for
@@ -18,43 +19,51 @@ from sparkinfer.tasks.catalogue import BY_NAME, task_for
 
 def write_folder(model: str, folder: str, task: str | None, overwrite: bool, options: dict[str, Any]) -> None:
     target = as_path(folder).resolve()
-    is_taken = any(target.iterdir()) if target.is_dir() else target.exists()
-    if is_taken and not (target / MANIFEST).is_file():
-        raise click.ClickException(f"{target} exists, and is not a prepared model. Name a new folder.")
-    if is_taken:
-        _check_replaceable(target, model, overwrite)
+    earlier = _earlier_files(target, model, overwrite)
     cache = Cache(options.get("cache_dir"))
     source = resolve(model, options, cache)
     head = (BY_NAME[task] if task else task_for(source.fetch())).head
     prepared = prepare(source, head, None, options["trust_remote_code"], cache).local()
-    if is_taken:
-        _check_replaceable(target, str(prepared), overwrite)
-        shutil.rmtree(target)
-    copy_sealed(prepared, target)
+    if holds(target, prepared):
+        raise click.ClickException(f"{target} is, or holds, the model's copy in the cache. Write somewhere else.")
+    with deletion.replacing(target, earlier) as new:
+        manifest.copy_sealed(prepared, new)
     click.echo(f"Wrote {target}. Copy it to the cluster, and pass it as the model.")
 
 
-def write_file(make: Callable[..., Path], model: str, file: str, overwrite: bool, options: dict[str, Any]) -> None:
+def write_file(
+    make: Callable[..., Path], suffixes: Sequence[str], model: str, file: str, overwrite: bool, options: dict[str, Any]
+) -> None:
+    """`suffixes` are those of the kind of file that `make` writes, the usual one first."""
     target = as_path(file)
     if target.is_dir():
         raise click.ClickException(f"{target} is a folder. Name the file to write.")
-    _check_replaceable(target, model, overwrite)
-    # A large model comes with files of weights, whose names are known only once it is made.
+    if target.exists():
+        _check_replaceable(target, model, overwrite)
     with tempfile.TemporaryDirectory(dir=node_folder()) as scratch:
-        make(model, Path(scratch, target.name), **options)
-        made = {path: target.with_name(path.name) for path in Path(scratch).iterdir()}
-        for destination in made.values():
-            _check_replaceable(destination, model, overwrite)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        for path, destination in made.items():
-            shutil.move(path, destination, shutil.copyfile)
-    click.echo(f"Wrote {', '.join(map(str, made.values()))}.")
+        made = make(model, Path(scratch, f"model{suffixes[0]}"), **options)
+        written = install(made, target, replace_target=overwrite and target.resolve().suffix.lower() in suffixes)
+    click.echo(f"Wrote {', '.join(map(str, written))}.")
+
+
+def _earlier_files(target: Path, model: str, overwrite: bool) -> list[str]:
+    """What an earlier `prepare` wrote in the folder. Files that the user has added are not among them."""
+    names = deletion.names_in(target)
+    scratch = list(filter(deletion.is_scratch, names))
+    if names == scratch and not target.is_file():
+        return scratch
+    if (listed := manifest.own_files(target)) is None:
+        raise click.ClickException(f"{target} exists, and is not a prepared model. Name a new folder.")
+    _check_replaceable(target, model, overwrite)
+    if changed := manifest.changed_files(target):
+        raise click.ClickException(
+            f"{target / changed[0]} has changed since it was prepared. Move it away, or name a new folder."
+        )
+    return [*listed, manifest.MANIFEST, *scratch]
 
 
 def _check_replaceable(target: Path, model: str, overwrite: bool) -> None:
-    if not target.exists():
-        return
-    if as_path(model).exists() and as_path(model).resolve().is_relative_to(target.resolve()):
+    if as_path(model).exists() and holds(target, as_path(model)):
         raise click.ClickException(f"{target} is, or holds, the model. Write somewhere else.")
     if not overwrite:
         raise click.ClickException(f"{target} exists. Write somewhere else, or pass --overwrite to replace it.")

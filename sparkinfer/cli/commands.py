@@ -113,7 +113,7 @@ def export(model: str, file: str, overwrite: bool, **values: Any) -> None:
     from sparkinfer.cli.artifacts import write_file
     from sparkinfer.engines import export_onnx
 
-    write_file(export_onnx, model, file, overwrite, given(values))
+    write_file(export_onnx, [".onnx"], model, file, overwrite, given(values))
 
 
 @sparkinfer.command("build-engine")
@@ -132,7 +132,7 @@ def build(model: str, file: str, overwrite: bool, **values: Any) -> None:
     from sparkinfer.cli.artifacts import write_file
     from sparkinfer.engines import build_engine
 
-    write_file(build_engine, model, file, overwrite, given(values))
+    write_file(build_engine, [".trt", ".engine", ".plan"], model, file, overwrite, given(values))
 
 
 @sparkinfer.group(invoke_without_command=True)

@@ -17,7 +17,7 @@ from sparkinfer.cli.planning import plan_job
 from sparkinfer.cli.reading import Input, open_input
 from sparkinfer.cli.resuming import Checkpoint
 from sparkinfer.cli.writing import Output, print_rows
-from sparkinfer.models.cache import Cache, key_of
+from sparkinfer.models.cache import Cache, stable_key
 from sparkinfer.models.source import resolve
 from sparkinfer.runner.counters import Counters
 from sparkinfer.spark.model_udf import as_udf
@@ -69,7 +69,7 @@ def infer(spark: SparkSession, given: Input, output: Output, task: str, model: s
 
 def _version(model: str, keywords: dict[str, Any]) -> str:
     """Changes with a folder's files. The prepared model's key would also change with transformers."""
-    return key_of("files", resolve(model, keywords, Cache(keywords.get("cache_dir"))).identity)
+    return stable_key("files", resolve(model, keywords, Cache(keywords.get("cache_dir"))).identity)
 
 
 def _summary(counts: Counters | None, seconds: float) -> str:

@@ -1,12 +1,12 @@
 """Listing and pruning the cache, and this node's copies. The Hub's own folders lie outside both."""
 
-import shutil
 from contextlib import nullcontext
 from datetime import datetime, timedelta
 
 import click
 from filelock import FileLock, Timeout
 
+from sparkinfer import deletion
 from sparkinfer.models.cache import Cache, Listed, Store
 
 
@@ -22,9 +22,10 @@ def prune(cache_dir: str | None, days: int | None) -> None:
     """Removes what has not been used for `days`; with None, everything."""
     removed: list[Listed] = []
     kept: list[Listed] = []
-    for entry in [entry for store in _stores(cache_dir) for entry in store.entries()]:
-        is_old = days is None or entry.used < datetime.now() - timedelta(days)
-        (removed if is_old and _remove(entry) else kept).append(entry)
+    for store in _stores(cache_dir):
+        for entry in store.entries():
+            is_old = days is None or entry.used < datetime.now() - timedelta(days)
+            (removed if is_old and _remove(store, entry) else kept).append(entry)
     more = f" --all also removes what was used in the last {days} days." if kept and days is not None else ""
     click.echo(f"Freed {_total(removed)}. Kept {_total(kept)}.{more}")
 
@@ -33,12 +34,12 @@ def _stores(cache_dir: str | None) -> list[Store]:
     return [Cache(cache_dir).store, Store.of_node()]
 
 
-def _remove(entry: Listed) -> bool:
+def _remove(store: Store, entry: Listed) -> bool:
     """Leaves an entry that another process is writing."""
     lock = entry.path.with_name(f"{entry.path.name}.lock")
     try:
         with FileLock(lock, timeout=0) if lock.exists() else nullcontext():
-            shutil.rmtree(entry.path)
+            deletion.remove(store.root, store.own_files(entry.path.name))
     except Timeout:
         return False
     click.echo(f"Removed {entry.path}")

@@ -8,6 +8,7 @@ import tempfile
 from itertools import islice
 from pathlib import Path
 
+from sparkinfer import deletion
 from sparkinfer.errors import OptionError
 
 _NETWORK = re.compile(r"fuse(?!blk|\.fuse-overlayfs)|nfs|cifs|smb|lustre|gpfs|ceph|gluster|beegfs|afs|9p")
@@ -17,6 +18,14 @@ def as_path(name: str | os.PathLike[str]) -> Path:
     """Understands Databricks' `dbfs:/` spelling."""
     text = re.sub("^dbfs:/+", "/dbfs/", re.sub("^(dbfs:/+(?=Volumes/)|file:/+)", "/", os.fspath(name)))
     return Path(text).expanduser().absolute()
+
+
+def holds(outer: Path, inner: Path) -> bool:
+    """Whether `inner` is `outer` or lies in it, through links, bind mounts, and disks that ignore letter case."""
+    outer, inner = outer.resolve(), inner.resolve()
+    if not outer.exists():
+        return inner.is_relative_to(outer)
+    return any(path.exists() and path.samefile(outer) for path in (inner, *inner.parents))
 
 
 def is_databricks_mount(path: Path) -> bool:
@@ -46,10 +55,10 @@ def is_local_disk(folder: Path) -> bool:
         with tempfile.TemporaryDirectory(dir=folder) as trial:
             file = Path(trial, "a")
             file.write_bytes(b"a")
-            with file.replace(Path(trial, "b")).open("rb") as opened:
+            with file.open("rb") as opened:
                 fcntl.flock(opened, fcntl.LOCK_SH)
-            Path(trial, "link").symlink_to("b")
-            return can_map(Path(trial))
+            Path(trial, "link").symlink_to("a")
+            return can_map(Path(trial)) and deletion.can_rename(Path(trial))
     except OSError:
         return False
 

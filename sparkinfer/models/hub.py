@@ -13,7 +13,7 @@ from pathlib import Path
 
 from sparkinfer.errors import ModelError
 from sparkinfer.logs import log
-from sparkinfer.models.cache import Cache, key_of
+from sparkinfer.models.cache import Cache, stable_key
 
 Token = str | bool | None
 
@@ -45,7 +45,7 @@ def pin(name: str, revision: str | None, token: Token, cache: Cache) -> str:
 
     if revision and _COMMIT.fullmatch(revision):
         return revision
-    remembered, last = cache.store.root / f"{key_of('revision', name, revision or 'main')}.txt", ""
+    remembered, last = cache.store.root / f"{stable_key('revision', name, revision or 'main')}.txt", ""
     with suppress(OSError):
         last = remembered.read_text(errors="replace")
     try:
@@ -66,7 +66,7 @@ def wanted_files(name: str, commit: str, token: Token, cache: Cache) -> list[str
     """The commit's small files, and one format of its weights. None if the Hub has never been reached for them."""
     from huggingface_hub import model_info
 
-    remembered = cache.store.root / f"{key_of('files', name, commit)}.json"
+    remembered = cache.store.root / f"{stable_key('files', name, commit)}.json"
     with suppress(OSError, ValueError):
         return list(json.loads(remembered.read_bytes()))
     try:

@@ -5,6 +5,7 @@ import shutil
 import zlib
 from pathlib import Path
 
+from sparkinfer.deletion import names_in
 from sparkinfer.errors import ModelError
 
 MANIFEST = "sparkinfer-manifest.json"
@@ -18,14 +19,24 @@ def seal(folder: Path) -> None:
 def is_whole(folder: Path, trust_sizes: bool = False) -> bool:
     """Reads only the files that were touched since they were sealed; with `trust_sizes`, none."""
     try:
-        for name, (size, modified, crc) in _read(folder).items():
-            status = (folder / name).stat()
-            touched = status.st_mtime_ns != modified and not trust_sizes
-            if status.st_size != size or (touched and checksum(folder / name) != crc):
-                return False
+        return all(_is_unchanged(folder / name, entry, trust_sizes) for name, entry in _read(folder).items())
     except (OSError, ValueError):
         return False
-    return True
+
+
+def own_files(folder: Path) -> list[str] | None:
+    """The listed files that are still there, and are not links. None without a manifest of ours."""
+    try:
+        listed = _read(folder)
+    except (OSError, ValueError):
+        return None
+    return [name for name in names_in(folder) if name in listed and not (folder / name).is_symlink()]
+
+
+def changed_files(folder: Path) -> list[str]:
+    """Those of a sealed folder's own files that someone has edited since."""
+    listed = _read(folder)
+    return [name for name in own_files(folder) or () if not _is_unchanged(folder / name, listed[name])]
 
 
 def contents(folder: Path) -> dict[str, list[int]] | None:
@@ -59,8 +70,17 @@ def checksum(file: Path) -> int:
     return crc
 
 
+def _is_unchanged(file: Path, entry: list[int], trust_sizes: bool = False) -> bool:
+    (size, modified, crc), status = entry, file.stat()
+    return status.st_size == size and (trust_sizes or status.st_mtime_ns == modified or checksum(file) == crc)
+
+
 def _read(folder: Path) -> dict[str, list[int]]:
     listed: dict[str, list[int]] = json.loads((folder / MANIFEST).read_bytes())
+    if not isinstance(listed, dict) or not all(
+        isinstance(entry, list) and len(entry) == 3 for entry in listed.values()
+    ):
+        raise ModelError(f"{folder / MANIFEST} is not a list of files.")
     if any(Path(name).is_absolute() or ".." in Path(name).parts for name in listed):
         raise ModelError(f"{folder / MANIFEST} names a file outside its folder.")
     return listed

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from ctranslate2.converters import transformers as converters
 
+from sparkinfer import deletion
 from sparkinfer.backends.ctranslate2.settings import LOADERS, REFUSAL_FILE
 from sparkinfer.models.loading import load_network
 from sparkinfer.models.prepared import Model
@@ -18,6 +19,8 @@ _NORMALIZES_EMBEDDINGS = ("bart", "mbart")
 
 @torch.no_grad()
 def convert(model: Model, target: Path) -> None:
+    """Leaves in `target` the converted model, or else the reason why there is none."""
+    found = set(deletion.names_in(target))
     network = load_network(model.folder, "text", trust_remote_code=False, dtype=torch.float32)
     # Long enough to reach the far buckets of T5's relative positions.
     source = model.tokenizer.encode(["The quick brown fox, 42 times."]).ids.tolist() * 30
@@ -41,8 +44,7 @@ def convert(model: Model, target: Path) -> None:
         if torch.allclose(torch.tensor(scored.log_probs[: len(expected)]), expected, rtol=1e-3, atol=1e-3):
             return
         refusal = "the converted model's scores differ from the original's"
-    for file in target.iterdir():
-        file.unlink()
+    deletion.remove(target, set(deletion.names_in(target)) - found)
     (target / REFUSAL_FILE).write_text(refusal, encoding="utf-8")
 
 

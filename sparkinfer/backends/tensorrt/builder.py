@@ -1,12 +1,12 @@
 """Builds a serialized engine from an ONNX file."""
 
 import logging
-import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from sparkinfer import deletion
 from sparkinfer.backends.tensorrt import library
 from sparkinfer.backends.tensorrt.cuda import Gpu
 from sparkinfer.backends.tensorrt.tensors import Profile, Shape, ShapeRange
@@ -118,12 +118,9 @@ def _read_timings(config: Any, path: Path) -> Any:
 
 
 def _write_timings(content: bytes, path: Path) -> None:
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
+    """The file is ours by its name, which is a key in the node's private folder."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(content)
-        partial.replace(path)
+        with deletion.replacing(path.parent, [path.name]) as new:
+            (new / path.name).write_bytes(content)
     except OSError as error:
         _log.warning("The timing cache cannot be saved, so the next build will be no faster: %s", error)
-        with suppress(OSError):
-            partial.unlink()

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 
@@ -39,7 +40,7 @@ class TorchBackend(Backend):
     def release_memory(self) -> None:
         gc.collect()
         if self.on_gpu:
-            torch.cuda.empty_cache()
+            _empty_cache()
 
     def peak_gpu_memory(self) -> int:
         return torch.cuda.max_memory_reserved(self.device) if self.on_gpu else 0
@@ -48,7 +49,7 @@ class TorchBackend(Backend):
         vars(self).clear()
         gc.collect()
         if torch.cuda.is_initialized():
-            torch.cuda.empty_cache()
+            _empty_cache()
 
     def token_budget(self, bytes_a_token: int, most: int) -> int:
         """On a GPU, what fits in half of this task's share of the free memory, up to `most`."""
@@ -84,3 +85,9 @@ class TorchBackend(Backend):
         # T5 overflows float16, and emulated bfloat16 is slower than float32.
         native = torch.cuda.get_device_capability(self.device)[0] >= 8 if self.on_gpu else cpu.has_bfloat16()
         return "bfloat16" if native else "float32"
+
+
+def _empty_cache() -> None:
+    # After a CUDA graph's capture broke off, older versions of torch raise here. They still reuse the memory.
+    with suppress(RuntimeError):
+        torch.cuda.empty_cache()

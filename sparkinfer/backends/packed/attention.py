@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
+from itertools import accumulate, groupby
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from sparkinfer.backends import cpu
+from sparkinfer.backends.packed.trial import passes_trial
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,9 @@ class Layout:
 Attention = Callable[[Tensor, Tensor, Tensor, Layout, bool], Tensor]
 """Takes query, key, value, the layout, and whether the queries are only those of the first tokens."""
 
+_TRIAL_LENGTHS = [133, 37, 37, 1]
+"""The first is longer than a kernel's tile."""
+
 
 def choose_attention(device: torch.device, dtype: torch.dtype, head_size: int, quantized: bool) -> Attention:
     if device.type == "cpu":
@@ -33,9 +37,21 @@ def choose_attention(device: torch.device, dtype: torch.dtype, head_size: int, q
     if head_size % 8:
         return by_length
     ampere = torch.cuda.get_device_capability(device)[0] >= 8
+    suitable: dict[str, Attention] = {}
     if ampere and dtype != torch.float32 and head_size <= 256:
-        return fastest
-    return memory_efficient if ampere or dtype != torch.bfloat16 else by_length
+        suitable["_flash_attention_forward"] = flash
+    if ampere or dtype != torch.bfloat16:
+        suitable["_efficient_attention_forward"] = memory_efficient
+    # Three spare tokens; query, key and value; two heads.
+    shapes: list[tuple[int, ...]] = [(sum(_TRIAL_LENGTHS) + 3, 3, 2, head_size)]
+    working = [
+        kernel
+        for name, kernel in suitable.items()
+        if passes_trial(name, partial(_trial, kernel), partial(_trial, by_length), shapes, device, dtype)
+    ]
+    if not working:
+        return by_length
+    return working[0] if len(working) == 1 else fastest
 
 
 def by_length(
@@ -90,15 +106,26 @@ def flash(query: Tensor, key: Tensor, value: Tensor, layout: Layout, first_only:
 
 
 def memory_efficient(query: Tensor, key: Tensor, value: Tensor, layout: Layout, first_only: bool) -> Tensor:
-    """For float32, and for cards before Ampere, such as the T4."""
+    """For float32, and for GPUs before Ampere, such as the T4."""
     bounds, longest = _queries(layout, first_only)
+    query, key, value = (x.unsqueeze(0) for x in (query, key, value))
     attended: Tensor = torch.ops.aten._efficient_attention_forward(
-        query[None], key[None], value[None], None, bounds, layout.bounds, longest, layout.longest, 0.0, 0
+        query, key, value, None, bounds, layout.bounds, longest, layout.longest, 0.0, 0
     )[0]
-    return attended[0]
+    return attended.squeeze(0)
 
 
 def _queries(layout: Layout, first_only: bool) -> tuple[Tensor, int]:
     if first_only:
         return torch.arange(len(layout.bounds), dtype=torch.int32, device=layout.bounds.device), 1
     return layout.bounds, layout.longest
+
+
+def _trial(attention: Attention, projected: Tensor) -> Tensor:
+    """Both kinds of query, on views of one projection as the network has them, and padded as for a CUDA graph."""
+    query, key, value = projected.unbind(1)
+    bounds = torch.tensor([0, *accumulate([*_TRIAL_LENGTHS, 0])], dtype=torch.int32, device=projected.device)
+    layout = Layout(bounds, len(projected), _TRIAL_LENGTHS)
+    every = attention(query, key, value, layout, False)
+    first = attention(query.index_select(0, bounds[:-1]), key, value, layout, True)
+    return torch.cat([every[: sum(_TRIAL_LENGTHS)], first[: len(_TRIAL_LENGTHS)]])

@@ -12,6 +12,7 @@ from sparkinfer.backends.packed.attention import Layout, choose_attention
 from sparkinfer.backends.packed.families import ACTIVATIONS, FAMILIES
 from sparkinfer.backends.packed.int8 import Int8Linear
 from sparkinfer.backends.packed.linear import Linear
+from sparkinfer.backends.packed.segments import choose_reduce
 from sparkinfer.backends.pooling import Pooler
 from sparkinfer.models.card import WEIGHTS_FILE
 
@@ -88,6 +89,8 @@ class Network:
         self.attention = choose_attention(device, dtype, self.width // self._heads, quantized=linear is Int8Linear)
 
         self._pooler = Pooler(setup).to(device) if card.head == "embedding" else None
+        if self._pooler and not self._pooler.reads_first_token_only:
+            self._reduce = choose_reduce(device)
         self._head: list[Linear] = []
         if card.head == "sequence":
             dense, activation, out = family.sequence_head
@@ -141,13 +144,8 @@ class Network:
     def _normalize(self, x: Tensor, norm: Norm) -> Tensor:
         return layer_norm(x, (self.width,), *norm, self._epsilon)
 
-    @staticmethod
-    def _pool(pooler: Pooler, x: Tensor, tokens: Tensor, layout: Layout) -> Tensor:
+    def _pool(self, pooler: Pooler, x: Tensor, tokens: Tensor, layout: Layout) -> Tensor:
         if pooler.reads_first_token_only:
             vectors: Tensor = pooler.finish(x.float())
             return vectors
-
-        def reduce(values: Tensor, how: str) -> Tensor:
-            return torch.segment_reduce(values, how, offsets=layout.bounds, unsafe=True)
-
-        return pooler.pool(x, tokens[3], tokens[4], reduce)
+        return pooler.pool(x, tokens[3], tokens[4], lambda values, how: self._reduce(values, how, layout.bounds))

@@ -24,6 +24,7 @@ from sparkinfer.runner.runner import Runner
 from sparkinfer.tasks.classification import Classification
 from sparkinfer.tasks.translation import Translation
 
+ROWS = {"sentences": 20000, "reviews": 3000}
 OUTPUT_TOKENS = 32  # Random weights never end a sentence, so every rival writes this many.
 
 
@@ -58,7 +59,7 @@ def encoder(model, backend="auto"):
     pipeline = transformers.pipeline("text-classification", str(model), device=0, batch_size=32, truncation=True)
     tokenizer, network = load(model)
     experts = {n: partial(sorted_batches, tokenizer, network.half(), n) for n in (8192, 16384, 32768, 65536)}
-    for kind, count in (("sentences", 20000), ("reviews", 3000)):
+    for kind, count in ROWS.items():
         warm, *inputs = (shapes.texts(kind, count, seed) for seed in range(1, 5))
         scores = runner.run(warm).field("score").to_numpy()[:256]
         error = np.abs(scores - [row["score"] for row in pipeline(warm[:256])]).max()

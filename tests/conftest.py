@@ -27,6 +27,14 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` runs without pyspark, so it imports only the modules that are about GPUs."""
+    about_gpus = collection_path.match("test_gpu*.py") or collection_path.match("tensorrt/*.py")
+    if config.option.markexpr == "gpu" and collection_path.match("test_*.py") and not about_gpus:
+        return True
+    return None
+
+
 @pytest.fixture(scope="session", autouse=True)
 def cache_dir(tmp_path_factory):
     """Models are prepared afresh by each run. Downloads stay in the Hub's own cache: see `hub`."""

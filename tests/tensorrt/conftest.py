@@ -1,5 +1,7 @@
 import pytest
 
+from sparkinfer import DeviceError
+from sparkinfer.backends.tensorrt import library
 from tests.tensorrt import double
 
 
@@ -10,10 +12,20 @@ def simulated():
         yield modules
 
 
+@pytest.fixture
+def hardware():
+    """Many machines with a GPU have no TensorRT."""
+    try:
+        library.load()
+    except DeviceError as error:
+        pytest.skip(str(error))
+
+
 @pytest.fixture(params=["double", "double-rtx", pytest.param("hardware", marks=pytest.mark.gpu)])
 def anywhere(request):
     """Runs a test on the stand-ins, as either library, and under `-m gpu` on the real ones."""
     if request.param == "hardware":
+        request.getfixturevalue("hardware")
         yield
     else:
         with double.installed(rtx=request.param == "double-rtx"):

@@ -22,8 +22,7 @@ FLOAT32 = {"backend": "tensorrt", "precision": "float32"}
 @pytest.fixture(params=["double", pytest.param("hardware", marks=pytest.mark.gpu)])
 def gpu(request, tmp_path, monkeypatch):
     monkeypatch.setenv("SPARKINFER_LOCAL_DIR", str(tmp_path))
-    simulated = request.getfixturevalue("simulated") if request.param == "double" else None
-    yield simulated
+    yield request.getfixturevalue("simulated" if request.param == "double" else "hardware")
     unload_all()
 
 

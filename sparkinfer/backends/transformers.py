@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sparkinfer.backends.base import Setup, generated
 from sparkinfer.backends.pooling import Pooler
 from sparkinfer.backends.torch_base import TorchBackend
-from sparkinfer.models.loading import load_network, quiet
+from sparkinfer.models.loading import load_auto_tokenizer, load_network, quiet
 from sparkinfer.sequences import Array, Sequences
 
 
@@ -65,7 +65,10 @@ class TransformersGenerator(TorchBackend):
             self._network.generation_config = transformers.GenerationConfig(
                 **{"pad_token_id": self._pad_id, **setup.settings}
             )
+        reads_text = setup.settings.get("stop_strings") or setup.settings.get("token_healing")
+        self._tokenizer = load_auto_tokenizer(model.folder, model.trust_remote_code) if reads_text else None
         config, beams = self._network.config, setup.settings.get("num_beams", 1)
+        config = config.get_text_config() if self._causal else config
         # A source token costs keys and values in each layer, for itself and for about two output tokens.
         cached = 6 * getattr(config, "num_hidden_layers", 24) * getattr(config, "hidden_size", 1024)
         self.max_tokens = self.token_budget(2 * beams * cached * self.dtype.itemsize, most=32768)
@@ -76,7 +79,7 @@ class TransformersGenerator(TorchBackend):
         # Older versions of 4 go on searching for a row that is done, as long as another in its batch is not.
         stops_together = transformers.__version__ < "5" and not hasattr(self._network, "_check_early_stop_heuristic")
         stops_together &= beams > 1 and setup.settings.get("early_stopping") is not True
-        self.max_rows = 1 if reads_padding or stops_together else 4096 // beams or 1
+        self.max_rows = 1 if reads_padding or stops_together or reads_text else 4096 // beams or 1
 
     @torch.inference_mode()
     def start(self, batch: Sequences) -> Callable[[], Array]:
@@ -86,6 +89,7 @@ class TransformersGenerator(TorchBackend):
                 input_ids=self.upload(inputs["input_ids"]),
                 attention_mask=self.upload(inputs["attention_mask"]),
                 return_dict_in_generate=False,
+                tokenizer=self._tokenizer,
             )
         rows = outputs[:, inputs["input_ids"].shape[1] if self._causal else 1 :].cpu().numpy()
         ended = np.isin(rows, self._ends)

@@ -29,13 +29,19 @@ class Template:
     def size(self) -> int:
         return sum(map(len, self.specials))
 
-    def with_prefix(self, ids: list[int]) -> "Template":
-        """This template, with `ids` just before the first text."""
-        specials = [self.specials[0] + ids, *self.specials[1:]]
+    def in_parts(self, count: int) -> "Template":
+        """This template of one text, for that text given in several parts."""
+
+        def spread(ends: list[list[int]]) -> list[list[int]]:
+            return [ends[0], *([] for _ in range(count - 1)), ends[1]]
+
         if not (self.special_types and self.text_types):
-            return Template(specials)
-        leading = self.special_types[0] + self.text_types[:1] * len(ids)
-        return Template(specials, [leading, *self.special_types[1:]], self.text_types)
+            return Template(spread(self.specials))
+        return Template(spread(self.specials), spread(self.special_types), self.text_types * count)
+
+    def with_prefix(self, ids: list[int]) -> "Template":
+        """This template of a model that takes no token types, with `ids` just before the first text."""
+        return Template([self.specials[0] + ids, *self.specials[1:]])
 
 
 @dataclass(frozen=True)
@@ -49,18 +55,22 @@ class TokenizerCard:
     control_tokens: dict[str, int] = field(default_factory=dict)
     """The spellings that the tokenizer reads as a signal to the model, and not as text. With their ids."""
     cleans_spaces: bool = False
+    truncates_left: bool = False
 
 
 @dataclass(frozen=True)
 class Chat:
     """A chat template's text around one message from the user."""
 
-    before: str
-    after: str
-    strips: bool
-
-    def around(self, message: str) -> str:
-        return self.before + (message.strip() if self.strips else message) + self.after
+    options: dict[str, Any]
+    """The template's own arguments."""
+    typed_content: bool = False
+    """Whether the template takes a message as a list of typed parts, and not as a string."""
+    before: str = ""
+    after: str = ""
+    strips: bool = False
+    dated: bool = False
+    """Whether the template reads the clock, so that its text does not keep."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +99,8 @@ class Pooling:
     default_prompt: str = ""
     lower_case: bool = False
     dimensions: int | None = None
+    unsupported: list[str] = field(default_factory=list)
+    """The declared settings that we cannot honour."""
 
 
 @dataclass(frozen=True)

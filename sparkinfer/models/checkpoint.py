@@ -2,10 +2,7 @@
 
 import json
 import re
-import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,10 +10,11 @@ from typing import Any
 import torch
 
 from sparkinfer.errors import ModelError
-from sparkinfer.models import loading, sentence_modules
-from sparkinfer.models.card import Card, Head, Medium
-from sparkinfer.models.filesystem import can_map, node_folder
-from sparkinfer.models.tokenizer_export import describe_chat, describe_languages, export_tokenizer
+from sparkinfer.models import adapters, loading, newer_files, sentence_modules, staging
+from sparkinfer.models.card import Card, Chat, Head, Medium
+from sparkinfer.models.chat import render_chat
+from sparkinfer.models.json_files import read_json
+from sparkinfer.models.tokenizer_export import describe_languages, export_tokenizer
 from sparkinfer.sequences import Sequences
 
 _DEFAULT_WINDOW = 512
@@ -34,39 +32,55 @@ _FINE_TUNED = "Choose a model that was fine-tuned for this task."
 
 
 def write_prepared(name: str, root: Path, head: Head, pipeline: str | None, trust: bool, target: Path) -> None:
-    purpose = pipeline or _PURPOSES[head]
-    with _on_local_disk(root) as root, loading.quiet():
-        folder = sentence_modules.transformer_folder(root)
-        if not (folder / "config.json").is_file():
+    with staging.on_local_disk(root) as root, loading.quiet():
+        original = sentence_modules.transformer_folder(root)
+        if not (original / "config.json").is_file():
             raise ModelError(f"{name} has no config.json. Name a folder written by save_pretrained.")
         try:
-            config = loading.load_config(folder, trust)
-            _check_architecture(name, config, head)
-            network, parts, missing = _load(folder, head, pipeline, trust)
-        except ModelError:
-            raise
-        except Exception as error:
-            cause = " ".join(str(error).partition("\nModel type should be")[0].split())
-            raise ModelError(f"Cannot load {name} for {purpose}: {cause}") from error
-        if needed := sorted(key for key in missing if "pooler." not in key or head not in ("embedding", "pipeline")):
-            raise ModelError(
-                f"{name} has no trained {purpose} head: {', '.join(needed[:4])} would be random. {_FINE_TUNED}"
-            )
-
-        config = network.config if network else config
-        card = Card(
-            head, json.loads(config.to_json_string(use_diff=False)), _DEFAULT_WINDOW, _max_positions(config, network)
-        )
-        if pipeline:
-            card = replace(card, medium=_MEDIA.get(network.main_input_name, "text"))
-        if card.medium == "text":
-            card = _with_text(card, name, network, parts[0], root, target)
-        if network:
-            loading.save_network(network, target)
-        for part in filter(None, parts[card.medium == "text" :]):
-            part.save_pretrained(target)
+            saved_config = read_json(original / "config.json")
+        except ValueError as error:
+            raise ModelError(f"The config.json of {name} is not JSON: {error}. Save the model again.") from error
+        with staging.with_settings_applied(name, root) as folder:
+            config, network, parts = _load_checked(name, folder, original, saved_config, head, pipeline, trust)
+            card = Card(head, _settings(config), _DEFAULT_WINDOW, _max_positions(config, network))
+            if pipeline:
+                card = replace(card, medium=_MEDIA.get(network.main_input_name, "text"))
+            if card.medium == "text":
+                card = _with_text(card, name, network, parts[0], root, target)
+            if network:
+                loading.save_network(network, target)
+            for part in filter(None, parts[card.medium == "text" :]):
+                part.save_pretrained(target)
         sentence_modules.copy(root, target)
         card.write(target)
+
+
+def _load_checked(
+    name: str, folder: Path, original: Path, saved_config: dict[str, Any], head: Head, pipeline: str | None, trust: bool
+) -> tuple[Any, Any, list[Any]]:
+    """The configuration, the network with any adapter applied, and the preprocessors."""
+    purpose, is_newer = pipeline or _PURPOSES[head], newer_files.is_newer(saved_config)
+    versions = f" {newer_files.advice(saved_config)}" if is_newer else ""
+    try:
+        config = loading.load_config(folder, trust)
+        has_adapter = (original / adapters.CONFIG_FILE).exists()
+        if not has_adapter:  # An adapter may bring a head of its own.
+            _check_architecture(name, config, head)
+        network, parts, missing = _load(folder, head, pipeline, trust)
+        if network and has_adapter:
+            network, supplied = adapters.merge(name, network, original)
+            missing = [key for key in missing if key not in supplied]
+        if is_newer and parts[0]:
+            newer_files.check_tokenizer(name, parts[0], folder, saved_config)
+    except ModelError:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).partition("\nModel type should be")[0].split())
+        raise ModelError(f"Cannot load {name} for {purpose}: {cause}{versions}") from error
+    if needed := sorted(key for key in missing if "pooler." not in key or head not in ("embedding", "pipeline")):
+        lacking = ", ".join(needed[:4])
+        raise ModelError(f"{name} has no trained {purpose} head: {lacking} would be random. {_FINE_TUNED}{versions}")
+    return network.config if network else config, network, parts
 
 
 def _load(folder: Path, head: Head, pipeline: str | None, trust: bool) -> tuple[Any, list[Any], list[str]]:
@@ -94,31 +108,43 @@ def _with_text(card: Card, name: str, network: Any, tokenizer: Any, root: Path, 
         window=min((n for n in (declared, card.max_positions) if n and n < 10**7), default=card.window),
         pad_id=pad_id,
         tokenizer=export_tokenizer(tokenizer, target),
+        chat=_chat(card, tokenizer, root),
     )
     if card.head == "tokenizer":
-        return replace(card, pooling=sentence_modules.prompts_only(root))
+        return replace(card, pooling=sentence_modules.text_settings(root))
     if card.head == "text":
-        generation = _generation_settings(network)
-        return replace(
-            card, generation=generation, chat=describe_chat(tokenizer), languages=describe_languages(tokenizer)
-        )
+        return replace(card, generation=_generation_settings(network), languages=describe_languages(tokenizer))
+    if card.head == "embedding":
+        card = replace(card, pooling=sentence_modules.export(root, target))
+    elif card.head == "sequence":
+        card = replace(card, pooling=sentence_modules.reranker_settings(root))
     return replace(
         card,
         labels=[str(network.config.id2label[i]) for i in range(network.config.num_labels)],
         ignores_padding=_ignores_padding(network, tokenizer, pad_id),
-        pooling=sentence_modules.export(root, target) if card.head == "embedding" else None,
     )
 
 
-@contextmanager
-def _on_local_disk(root: Path) -> Iterator[Path]:
-    """transformers maps the weights into memory, which a cloud mount may not allow."""
-    if can_map(root):
-        yield root
-        return
-    with tempfile.TemporaryDirectory(dir=node_folder()) as temporary:
-        skipped = shutil.ignore_patterns("checkpoint-*", "optimizer.*", ".git")
-        yield Path(shutil.copytree(root, Path(temporary, "model"), ignore=skipped, copy_function=shutil.copyfile))
+def _chat(card: Card, tokenizer: Any, root: Path) -> Chat | None:
+    chat = sentence_modules.declared_chat(root) if card.head == "embedding" else None
+    if card.head == "text" and getattr(tokenizer, "chat_template", None):
+        chat = Chat({"add_generation_prompt": True})
+    return chat and render_chat(tokenizer, chat)
+
+
+def _text_config(config: Any) -> Any:
+    """A model that also reads images keeps its language model's settings apart."""
+    with suppress(ValueError):  # Raised where there are several.
+        return config if config.is_encoder_decoder else config.get_text_config()
+    return config
+
+
+def _settings(config: Any) -> dict[str, Any]:
+    settings: dict[str, Any] = json.loads(config.to_json_string(use_diff=False))
+    for name in ("vocab_size", "pad_token_id", "eos_token_id"):
+        if settings.get(name) is None:
+            settings[name] = getattr(_text_config(config), name, None)
+    return settings
 
 
 def _check_architecture(name: str, config: Any, head: Head) -> None:
@@ -130,7 +156,8 @@ def _check_architecture(name: str, config: Any, head: Head) -> None:
 
 
 def _max_positions(config: Any, network: Any) -> int | None:
-    positions = getattr(config, "max_position_embeddings", None)
+    config = _text_config(config)
+    positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     if not positions or positions < 0:
         return None
     # RoBERTa and its kin number their positions from the padding index on.

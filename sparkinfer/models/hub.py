@@ -19,7 +19,7 @@ Token = str | bool | None
 
 _COMMIT = re.compile("[0-9a-f]{40}")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.jinja", "*.py"]
-_WEIGHTS = ["model.safetensors", "model-*.safetensors", "[0-9]_*/*.safetensors", "[0-9]_*/*.bin"]
+_WEIGHTS = ["model.safetensors", "model-*.safetensors", "[0-9]_*/*.safetensors", "[0-9]_*/*.bin", "adapter_model.*"]
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*", "checkpoint-*/*"]
 
 

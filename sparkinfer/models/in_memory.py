@@ -1,39 +1,33 @@
 """Saves a pipeline or a model that exists only in this process, so that it travels as files."""
 
 import hashlib
-import re
 import shutil
 import tempfile
-from enum import Enum
 from pathlib import Path
 from typing import Any
 
 from sparkinfer.errors import OptionError
 from sparkinfer.models.cache import Cache, Entry, key_of
 from sparkinfer.models.filesystem import node_folder
-from sparkinfer.options import GenerationSettings
+from sparkinfer.models.json_files import read_json, update_json
+from sparkinfer.models.pipeline_settings import is_pipeline, languages_of
 
 
 def save(model: Any, tokenizer: Any, cache: Cache) -> Entry:
     """Keyed by content, so that a model that is trained further is a new one."""
-    from sparkinfer.models.loading import PREPROCESSORS, quiet, save_network
+    from sparkinfer.models.loading import quiet
 
+    is_whole = is_pipeline(model) or _is_from(model, "sentence_transformers")
+    if is_whole and tokenizer is not None and tokenizer is not model.tokenizer:
+        raise OptionError(f"A {type(model).__name__} brings its own tokenizer. Leave tokenizer out.")
     with tempfile.TemporaryDirectory(dir=node_folder()) as temporary, quiet():
         folder = Path(temporary)
-        if type(model).__module__.startswith("sentence_transformers"):
-            model.save(temporary, create_model_card=False)  # A card's examples may quote the training data.
+        if is_pipeline(model):
+            _save_pipeline(model, folder)
+        elif is_whole:
+            _save_sentence_model(model, folder)
         else:
-            is_pipeline = hasattr(model, "_forward_params")
-            parts = [getattr(model, name, None) for name in PREPROCESSORS] if is_pipeline else [tokenizer]
-            network = model.model if is_pipeline else model
-            if hasattr(network, "peft_config"):
-                raise OptionError("This model has an adapter. Pass model.merge_and_unload() instead.")
-            if not any(hasattr(part, "save_pretrained") for part in parts):
-                raise OptionError("A model in memory needs its tokenizer. Pass tokenizer=, or a whole pipeline.")
-            save_network(network, folder)
-            for part in parts:
-                if hasattr(part, "save_pretrained"):
-                    part.save_pretrained(folder)  # type: ignore[union-attr]
+            _save_parts(model, [tokenizer], folder)
         digests = {}
         for file in (file for file in folder.rglob("*") if file.is_file()):
             with file.open("rb") as opened:
@@ -45,27 +39,56 @@ def save(model: Any, tokenizer: Any, cache: Cache) -> Entry:
         return cache.get(key_of(type(model).__name__, digests), write)
 
 
-def pipeline_settings(pipeline: Any) -> dict[str, Any]:
-    """The keywords that a pipeline was made with. Empty for anything else."""
-    if not hasattr(pipeline, "_forward_params"):
-        return {}
-    settings = languages_of(pipeline.task)
-    # Where a pipeline keeps its generation keywords differs between versions. Some mix them into a
-    # configuration, among defaults of their own that we do not want.
-    keywords = dict(getattr(pipeline, "_generate_kwargs", {}))
-    if own := keywords.pop("generation_config", None) or vars(pipeline).get("generation_config"):
-        others = [
-            c for c in (getattr(pipeline, "_default_generation_config", None), pipeline.model.generation_config) if c
-        ]
-        for name in GenerationSettings.__annotations__:
-            if all(getattr(own, name, None) != getattr(other, name, None) for other in others):
-                settings[name] = getattr(own, name)
-    settings |= keywords | pipeline._preprocess_params | pipeline._forward_params | pipeline._postprocess_params
-    settings |= settings.pop("tokenizer_params", None) or {}
-    return {name: value.value if isinstance(value, Enum) else value for name, value in settings.items()}
+def _is_from(model: Any, package: str) -> bool:
+    return type(model).__module__.startswith(f"{package}.")
 
 
-def languages_of(task: str) -> dict[str, Any]:
-    """The languages in a task name such as "translation_en_to_fr"."""
-    named = re.fullmatch("translation_(.+)_to_(.+)", task or "")
-    return {"src_lang": named[1], "tgt_lang": named[2]} if named and named[1] != "XX" else {}
+def _save_pipeline(pipeline: Any, folder: Path) -> None:
+    from sparkinfer.models.loading import PREPROCESSORS
+
+    steps = ("__call__", "preprocess", "_forward", "postprocess")
+    if own := [step for step in steps if not getattr(pipeline, step).__module__.startswith("transformers.")]:
+        raise OptionError(
+            f"{type(pipeline).__name__} has its own {own[0]}, which would not run. To use its model as it is, "
+            "pass pipeline.model with tokenizer=."
+        )
+    _save_parts(pipeline.model, [getattr(pipeline, name, None) for name in PREPROCESSORS], folder)
+    # On transformers 4, making the pipeline took the prefix out of the model's configuration.
+    prefix = getattr(pipeline, "prefix", None)
+    if prefix is not None and (languages_of(pipeline.task) or pipeline.task == "summarization"):
+        tasks = read_json(folder / "config.json").get("task_specific_params") or {}
+        if prefix.strip() or pipeline.task in tasks:
+            tasks[pipeline.task] = {**tasks.get(pipeline.task, {}), "prefix": prefix}
+            update_json(folder / "config.json", {"task_specific_params": tasks})
+
+
+def _save_sentence_model(model: Any, folder: Path) -> None:
+    model.save(str(folder), create_model_card=False)  # A card's examples may quote the training data.
+    _save_tokenizer_attributes(model.tokenizer, folder)
+    # Earlier versions of sentence-transformers do not save these.
+    if dimensions := getattr(model, "truncate_dim", None):
+        update_json(folder / "config_sentence_transformers.json", {"truncate_dim": dimensions})
+    if length := vars(model).get("max_length"):
+        update_json(folder / "tokenizer_config.json", {"model_max_length": length})
+
+
+def _save_parts(network: Any, preprocessors: list[Any], folder: Path) -> None:
+    """The first of the preprocessors is the tokenizer, or None."""
+    from sparkinfer.models.loading import save_network
+
+    if hasattr(network, "peft_config"):
+        raise OptionError("This model has an adapter. Pass model.merge_and_unload() instead.")
+    present = [part for part in preprocessors if hasattr(part, "save_pretrained")]
+    if not present:
+        raise OptionError("A model in memory needs its tokenizer. Pass tokenizer=, or a whole pipeline.")
+    save_network(network, folder)
+    for part in present:
+        part.save_pretrained(folder)
+    _save_tokenizer_attributes(preprocessors[0], folder)
+
+
+def _save_tokenizer_attributes(tokenizer: Any, folder: Path) -> None:
+    """save_pretrained keeps these only if they were passed on loading, and not if they were set afterwards."""
+    if (folder / "tokenizer_config.json").is_file() and hasattr(tokenizer, "truncation_side"):
+        names = ("truncation_side", "split_special_tokens")
+        update_json(folder / "tokenizer_config.json", {name: getattr(tokenizer, name) for name in names})

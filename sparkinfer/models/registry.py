@@ -12,7 +12,7 @@ from typing import Any
 
 from sparkinfer.errors import ModelError, SparkInferError
 from sparkinfer.models.filesystem import node_folder
-from sparkinfer.models.in_memory import languages_of
+from sparkinfer.models.pipeline_settings import languages_of
 
 SAVED_MODEL = "model"
 """The folder of the weights within whatever we save."""

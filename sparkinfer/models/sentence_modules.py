@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from sparkinfer.errors import ModelError
-from sparkinfer.models.card import DENSE_FILE, Pooling
+from sparkinfer.models.card import DENSE_FILE, Chat, Pooling
+from sparkinfer.models.json_files import read_json
 
 # In the order in which sentence-transformers joins them.
 _MODE_FLAGS = {
@@ -22,6 +24,16 @@ _MODE_FLAGS = {
     "lasttoken": "pooling_mode_lasttoken",
 }
 _ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "Sigmoid", "SiLU")
+_FIRST_MODULE = "sentence_*_config.json"  # "bert" but in the earliest models
+_READ = {
+    *("max_seq_length", "do_lower_case", "modality_config", "module_output_name", "processing_kwargs"),
+    *("config_args", "config_kwargs", "tokenizer_args", "processor_kwargs", "model_args", "model_kwargs"),
+    *("transformer_task", "unpad_inputs", "backend"),
+}
+_LOADING_ONLY = {"dtype", "torch_dtype", "attn_implementation", "device_map", "add_pooling_layer", "trust_remote_code"}
+_BATCHING_ONLY = {"padding", "padding_side", "pad_to_multiple_of", "return_tensors"}
+_AS_WE_TOKENIZE = {"truncation": (True, "longest_first"), "add_special_tokens": (True,), "restore_suffix": (True,)}
+_TOKENIZING = {"max_length", *_BATCHING_ONLY, *_AS_WE_TOKENIZE}
 
 
 def transformer_folder(root: Path) -> Path:
@@ -33,8 +45,9 @@ def export(root: Path, target: Path) -> Pooling:
     """Dense layers are written to `target`."""
     modules = _modules(root)
     if not modules:
-        causal = any(a.endswith("ForCausalLM") for a in _json(root / "config.json").get("architectures") or [])
-        return Pooling(["lasttoken" if causal else "mean"])
+        config = read_json(root / "config.json")
+        causal = any(a.endswith("ForCausalLM") for a in config.get("architectures") or [])
+        return Pooling(["lasttoken" if causal and config.get("is_causal", True) else "mean"])
     kinds = [kind for kind, _ in modules]
     if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= {"Dense", "Normalize", "Dropout"}:
         raise ModelError(
@@ -51,40 +64,69 @@ def export(root: Path, target: Path) -> Pooling:
             steps.append("normalize")
     save_file(weights, target / DENSE_FILE)
 
-    transformer = _json(modules[0][1] / "sentence_bert_config.json")
-    pooling = _json(modules[1][1] / "config.json")
-    whole = _json(root / "config_sentence_transformers.json")
+    pooling = read_json(modules[1][1] / "config.json")
+    whole = read_json(root / "config_sentence_transformers.json")
     modes = pooling.get("pooling_mode") or [mode for mode, flag in _MODE_FLAGS.items() if pooling.get(flag)]
     modes = [modes] if isinstance(modes, str) else modes
     if not modes or not set(modes) <= set(_MODE_FLAGS):
         raise ModelError(f"This model's pooling is {modes}. The supported modes are {', '.join(_MODE_FLAGS)}.")
     return replace(
-        prompts_only(root),
+        text_settings(root),
         modes=modes,
         steps=steps,
         include_prompt=pooling.get("include_prompt", True),
-        lower_case=transformer.get("do_lower_case", False),
         dimensions=whole.get("truncate_dim"),
+        unsupported=list(_unsupported(root, "feature-extraction", "last_hidden_state")),
     )
 
 
-def prompts_only(root: Path) -> Pooling:
-    whole = _json(root / "config_sentence_transformers.json")
-    prompts = whole.get("prompts") or {}
-    return Pooling([], prompts=prompts, default_prompt=prompts.get(whole.get("default_prompt_name"), ""))
+def text_settings(root: Path) -> Pooling:
+    """What is done to a text before it is tokenized."""
+    whole = read_json(root / "config_sentence_transformers.json")
+    prompts = {name: text or "" for name, text in (whole.get("prompts") or {}).items()}
+    default_prompt = prompts.get(whole.get("default_prompt_name"), "")
+    return Pooling(
+        [], prompts=prompts, default_prompt=default_prompt, lower_case=_first(root).get("do_lower_case", False)
+    )
+
+
+def reranker_settings(root: Path) -> Pooling:
+    unsupported = [f"the module {kind}" for kind, _ in _modules(root)[1:]]
+    unsupported += _unsupported(root, "sequence-classification", "logits")
+    unsupported += ["a chat template for pairs"] * bool(declared_chat(root))
+    return replace(text_settings(root), unsupported=unsupported)
 
 
 def declared_window(root: Path) -> int | None:
-    window: int | None = _json(transformer_folder(root) / "sentence_bert_config.json").get("max_seq_length")
+    lengths = (_tokenizing(root).get("max_length"), tokenizer_overrides(root).get("model_max_length"))
+    window: int | None = next(filter(None, lengths), None) or _first(root).get("max_seq_length")
     return window
+
+
+def declared_chat(root: Path) -> Chat | None:
+    """How a text becomes a message, for a model that embeds it within its chat template."""
+    message = (_first(root).get("modality_config") or {}).get("message")
+    if message is None:
+        return None
+    given = _processing(root).get("chat_template") or {}
+    options = {name: value for name, value in given.items() if name not in _TOKENIZING}
+    return Chat(options, typed_content=message.get("format") == "structured")
+
+
+def config_overrides(root: Path) -> dict[str, Any]:
+    return _overrides(root, "config_args", "config_kwargs")
+
+
+def tokenizer_overrides(root: Path) -> dict[str, Any]:
+    return _overrides(root, "tokenizer_args", "processor_kwargs")
 
 
 def copy(root: Path, target: Path) -> None:
     """Copies the declarations, so that the prepared folder is a sentence-transformers folder too."""
-    for file in (root / "config_sentence_transformers.json", transformer_folder(root) / "sentence_bert_config.json"):
+    for file in (root / "config_sentence_transformers.json", *transformer_folder(root).glob(_FIRST_MODULE)):
         if file.is_file():
             shutil.copyfile(file, target / file.name)
-    if modules := _json(root / "modules.json"):
+    if modules := read_json(root / "modules.json"):
         for path in (module["path"] for module in modules[1:]):
             if path and (root / path).is_dir():
                 shutil.copytree(root / path, target / path, copy_function=shutil.copyfile, dirs_exist_ok=True)
@@ -92,9 +134,52 @@ def copy(root: Path, target: Path) -> None:
         (target / "modules.json").write_text(json.dumps(modules), encoding="utf-8")
 
 
+def _first(root: Path) -> dict[str, Any]:
+    """The settings of the module that holds the transformer."""
+    files = sorted(transformer_folder(root).glob(_FIRST_MODULE), key=lambda file: "_bert_" not in file.name)
+    return dict(read_json(files[0])) if files else {}
+
+
+def _overrides(root: Path, *spellings: str) -> dict[str, Any]:
+    given: dict[str, Any] = next(filter(None, map(_first(root).get, spellings)), {})
+    return {name: value for name, value in given.items() if name not in _LOADING_ONLY}
+
+
+def _processing(root: Path) -> dict[str, Any]:
+    return _first(root).get("processing_kwargs") or {}
+
+
+def _tokenizing(root: Path) -> dict[str, Any]:
+    """The arguments that the tokenizer is called with."""
+    processing = _processing(root)
+    chat = {name: value for name, value in (processing.get("chat_template") or {}).items() if name in _TOKENIZING}
+    return {**(processing.get("common") or {}), **(processing.get("text") or {}), **chat}
+
+
+def _unsupported(root: Path, task: str, output: str) -> Iterator[str]:
+    first = _first(root)
+    yield from (name for name, value in first.items() if name not in _READ and value is not None)
+    yield from (f"model_args.{name}" for name in _overrides(root, "model_args", "model_kwargs"))
+    if first.get("transformer_task", task) != task:
+        yield f"transformer_task={first['transformer_task']!r}"
+    modalities = first.get("modality_config") or {}
+    call = modalities.get("message") or modalities.get("text")
+    if modalities and not (call and (call["method"], call["method_output_name"]) == ("forward", output)):
+        yield "modality_config"
+    for name, value in _tokenizing(root).items():
+        if name not in ("max_length", *_BATCHING_ONLY) and value not in _AS_WE_TOKENIZE.get(name, ()):
+            yield f"processing_kwargs.{name}={value!r}"
+    for _, folder in _modules(root)[2:]:
+        config = read_json(folder / "config.json")
+        names = ("module_input_name", "module_output_name")
+        yield from (
+            f"{name} of {folder.name}" for name in names if config.get(name) not in (None, "sentence_embedding")
+        )
+
+
 def _modules(root: Path) -> list[tuple[str, Path]]:
     modules = []
-    for module in _json(root / "modules.json"):
+    for module in read_json(root / "modules.json"):
         if Path(module["path"]).is_absolute() or ".." in Path(module["path"]).parts:
             raise ModelError(f"modules.json names {module['path']!r}, which is outside the model's folder.")
         ours = module["type"].startswith("sentence_transformers.")
@@ -103,7 +188,7 @@ def _modules(root: Path) -> list[tuple[str, Path]]:
 
 
 def _activation(folder: Path) -> str:
-    config = _json(folder / "config.json")
+    config = read_json(folder / "config.json")
     name: str = config.get("activation_function", "Tanh").rpartition(".")[2]
     if name not in _ACTIVATIONS or config.get("use_residual"):
         raise ModelError(
@@ -117,7 +202,3 @@ def _weights(folder: Path) -> dict[str, torch.Tensor]:
     if (folder / "model.safetensors").is_file():
         return load_file(folder / "model.safetensors")
     return dict(torch.load(folder / "pytorch_model.bin", map_location="cpu", weights_only=True))
-
-
-def _json(file: Path) -> Any:
-    return json.loads(file.read_bytes()) if file.is_file() else {}

@@ -12,6 +12,7 @@ from sparkinfer.errors import ModelError, OptionError
 from sparkinfer.models import hub, in_memory, manifest, registry
 from sparkinfer.models.cache import Cache, Store, key_of, stamp
 from sparkinfer.models.filesystem import as_path
+from sparkinfer.models.pipeline_settings import pipeline_settings
 
 
 class _Saves(Protocol):
@@ -49,7 +50,7 @@ def resolve(model: ModelName, keywords: Mapping[str, Any], cache: Cache) -> Sour
                 f"model must be a Hub name, a folder, an MLflow URI, a pipeline or a model, not {type(model)}."
             )
         entry = in_memory.save(model, tokenizer, cache)
-        source = Source(entry.key, None, entry.key, entry.local, settings=in_memory.pipeline_settings(model))
+        source = Source(entry.key, None, entry.key, entry.local, settings=pipeline_settings(model))
     elif tokenizer is not None:
         raise OptionError("tokenizer goes with a model in memory. Save it into the model's folder instead.")
     elif isinstance(model, str) and model.startswith(("models:/", "runs:/")):

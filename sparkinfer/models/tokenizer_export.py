@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sparkinfer.errors import ModelError
-from sparkinfer.models.card import Chat, Languages, Template, TokenizerCard
+from sparkinfer.models.card import Languages, Template, TokenizerCard
 from sparkinfer.models.tokenizer import SOURCE_PIECES_FILE, TARGET_PIECES_FILE, TOKENIZER_FILE, load_tokenizer
 
 _PROBES = ["Well , isn't it ? It 's done .", "  Déjà vu:\tStraße №5,\n北京 и Москва 😀", "One more, plain."]
@@ -24,8 +24,11 @@ def export_tokenizer(tokenizer: Any, target: Path) -> TokenizerCard:
         mask_token=tokenizer.special_tokens_map.get("mask_token"),
         special_ids=sorted(set(tokenizer.all_special_ids)),
         control_tokens=_control_tokens(tokenizer),
+        truncates_left=tokenizer.truncation_side == "left",
     )
     tokenizer.save_pretrained(target)
+    if tokenizer.split_special_tokens:  # A setting of the class, which the light tokenizers lack.
+        return card
     if tokenizer.is_fast:
         tokenizer.backend_tokenizer.save(str(target / TOKENIZER_FILE), pretty=False)
         light = replace(card, kind="tokenizers")
@@ -55,19 +58,6 @@ def _control_tokens(tokenizer: Any) -> dict[str, int]:
     spellings.update(token for token in tokenizer.get_vocab() if re.fullmatch(">>.+<<", token))  # Marian's
     spellings.update(getattr(tokenizer, "lang_token_to_id", ()))  # M2M100's
     return {token: tokenizer.convert_tokens_to_ids(token) for token in sorted(spellings)}
-
-
-def describe_chat(tokenizer: Any) -> Chat | None:
-    if not getattr(tokenizer, "chat_template", None):
-        return None
-    marker = " \ue000 "
-    chat = [{"role": "user", "content": marker}]
-    text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-    strips = marker not in text
-    parts = text.split(marker.strip() if strips else marker)
-    if len(parts) != 2:
-        raise ModelError("This model's chat template does not quote the user's message once. Remove the template.")
-    return Chat(parts[0], parts[1], strips)
 
 
 def describe_languages(tokenizer: Any) -> Languages:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from sparkinfer.backends.base import Placement, Setup
@@ -29,10 +29,12 @@ class Job:
     backend: str
     files: Mapping[str, Entry]
     """The prepared model under "model", and whatever else the backend loads."""
+    settled: Mapping[str, Any] = field(default_factory=dict)
+    """The task's attribute of this name, from the driver. It is not saved, so each load works it out anew."""
 
     def task(self) -> Task[Any]:
         model = open_model(self.files["model"].local(), self.options.trust_remote_code)
-        return self.task_type(model, self.options, **self.arguments)
+        return self.task_type(model, self.options, **self.arguments, **self.settled)
 
     def setup(self, task: Task[Any], placement: Placement) -> Setup:
         files = {name: entry.local() for name, entry in self.files.items()}
@@ -85,7 +87,7 @@ def _plan(
     choice = choose(job.setup(task, Placement()), entry.key, options, cache)
     because = f", because {choice.reason}" if choice.reason else ""
     log.info("%s runs on the %s backend%s", source.name, choice.backend, because)
-    return replace(job, backend=choice.backend, files={"model": entry, **choice.files})
+    return replace(job, backend=choice.backend, files={"model": entry, **choice.files}, settled=task.settled)
 
 
 def plan_own_task(model: ModelName, keywords: Mapping[str, Any]) -> Job:

@@ -15,6 +15,7 @@ from sparkinfer.models.card import Head, Template
 from sparkinfer.models.prepared import Model
 from sparkinfer.options import CommonOptions, LongText, Options
 from sparkinfer.sequences import Array, Sequences
+from sparkinfer.tasks.windows import Windows, all_windows, truncated
 
 has_content = re.compile(r"[^\s\x00-\x1f\x7f-\x9f\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]").search
 """Whether a text has more than white space and invisible characters."""
@@ -50,6 +51,7 @@ class Task(ABC, Generic[State]):
     head: ClassVar[Head]
     keywords: ClassVar[type] = CommonOptions
     default_long_text: ClassVar[LongText] = "window"
+    truncates_only_right: ClassVar[bool] = True
 
     result_type: pa.DataType
     signatures: tuple[tuple[str, ...], ...] = (("text",),)
@@ -67,6 +69,8 @@ class Task(ABC, Generic[State]):
         self.window = options.max_length or self.card.window
         self.settings: dict[str, Any] = {}
         """What the backend needs to know besides the model, as JSON."""
+        self.settled: dict[str, Any] = {}
+        """Arguments that the driver worked out for itself, and that the workers must take as given."""
         if self.card.max_positions and self.window > self.card.max_positions:
             raise OptionError(
                 f"max_length={self.window} is more than this model's {self.card.max_positions} positions. "
@@ -84,6 +88,11 @@ class Task(ABC, Generic[State]):
 
     def refuse_mistakes(self) -> None:
         """Refuses what would run, but cannot be what the caller means. A saved job is not asked, so it always opens."""
+        if self.long_text == "truncate" and self.card.tokenizer.truncates_left and self.truncates_only_right:
+            raise OptionError(
+                f"This tokenizer has truncation_side='left', and {self.name} can cut only a text's end. "
+                "Leave long_text out, and nothing is cut."
+            )
 
     def margins(self, encoded: Encoded[State], outputs: Array) -> Array:
         """For each sequence, the least gap in logits by which a label that it helps to choose has won."""
@@ -126,6 +135,12 @@ class Task(ABC, Generic[State]):
                 "special and prompt tokens. Raise max_length."
             )
         return room
+
+    def windows(self, tokens: Sequences, room: int) -> Windows:
+        """All of each row or, if `long_text` does not ask for that, the part that the tokenizer would keep."""
+        if self.long_text == "window":
+            return all_windows(tokens, room)
+        return truncated(tokens, room, self.card.tokenizer.truncates_left)
 
     def cut_rows(self, lengths: Array, room: int | Array) -> Array:
         """Applies `long_text` to rows of these lengths: which of them are to be truncated."""

@@ -1,6 +1,7 @@
 """Turns the settings of a transformers pipeline, or of a saved job, into a task's arguments and options."""
 
 import inspect
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,11 +18,22 @@ _RENAMED = {
     "tgt_lang": "target_lang",
     "max_seq_len": "max_length",
 }
-# These steer batching, windows and the pipeline's own output format, all of which are ours to decide.
-_DROPPED = {
-    *("batch_size", "num_workers", "padding", "stride", "doc_stride", "_legacy", "offset_mapping"),
-    *("is_split_into_words", "delimiter", "return_type", "return_full_text", "clean_up_tokenization_spaces"),
-    *("pad_token_id", "num_return_sequences", "tokenizer"),
+# These steer batching, windows and speed, all of which are ours to decide.
+_OURS_TO_DECIDE = {
+    *("batch_size", "num_workers", "padding", "stride", "doc_stride", "pad_token_id", "use_cache"),
+    *("cache_implementation", "_legacy", "tokenizer", "prefix_length"),
+}
+# Settings that we have no argument for, with the values that ask for what we do anyway.
+_ALWAYS: dict[str, tuple[object, ...]] = {
+    "num_return_sequences": (1,),
+    "return_type": ("TEXT", "NEW_TEXT"),
+    "return_full_text": (False,),
+    "is_split_into_words": (False,),
+    "align_to_words": (True,),
+    "add_special_tokens": (True,),
+    "skip_special_tokens": (True,),
+    "top_k": (1,),
+    "truncation": (False, "do_not_truncate"),
 }
 
 
@@ -32,20 +44,24 @@ def carry(task_type: TaskType, settings: Mapping[str, Any], given: Mapping[str, 
         own = {name: value for name, value in settings.items() if value is not None}
         return {**given, "parameters": own | dict(given.get("parameters") or {})} if own else dict(given)
     carried: dict[str, Any] = {}
+    takes_pairs = task_type.head == "sequence"
     for name, value in settings.items():
         name = _RENAMED.get(name, name)
-        if name == "truncation":
-            carried |= {"long_text": "truncate"} if value and value != "do_not_truncate" else {}
+        if name == "truncation" and value in (True, "longest_first", *["only_first"] * (not takes_pairs)):
+            carried["long_text"] = "truncate"
         elif name == "top_k" and task_type.head == "sequence":
             carried[name] = ALL_LABELS if value is None else value if value > 1 else None
+        elif value is None or name in _OURS_TO_DECIDE or task_type.head == "tokenizer":
+            continue
         elif name == "max_length" and task_type.head == "text":
             carried.setdefault("max_new_tokens", value - 1)
-        elif value is None or name in _DROPPED or task_type.head == "tokenizer":
-            continue
         elif name in parameters or name in task_type.keywords.__annotations__:
             carried[name] = value
-        else:
-            raise OptionError(f"The pipeline's setting {name} has no counterpart in {task_type.name}. Leave it out.")
+        elif value not in _ALWAYS.get(name, ()):
+            raise OptionError(
+                f"The pipeline's setting {name}={reprlib.repr(value)} has no counterpart in {task_type.name}. "
+                "Leave it out."
+            )
     return _under(carried, given)
 
 
@@ -58,4 +74,8 @@ def restore(task_type: TaskType, saved: Mapping[str, Any], given: Mapping[str, A
 
 
 def _under(carried: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    return {**given, **carried, **{name: value for name, value in given.items() if not isinstance(value, Default)}}
+    passed = {name: value for name, value in given.items() if not isinstance(value, Default)}
+    if len({passed.get("target_lang"), carried.get("target_lang")} - {None}) == 2:
+        # These stand for the old target, and would win over the new one.
+        carried = {name: value for name, value in carried.items() if name not in ("prefix", "forced_bos_token_id")}
+    return {**given, **carried, **passed}

@@ -9,7 +9,7 @@ from sparkinfer.models.prepared import Model
 from sparkinfer.options import Options, check_positive, check_value
 from sparkinfer.sequences import Array
 from sparkinfer.tasks.base import Columns, Encoded, Task, lead, list_array, softmax
-from sparkinfer.tasks.windows import all_windows, assemble, first_windows, pair_windows, truncated_pairs, weighted_mean
+from sparkinfer.tasks.windows import assemble, pair_windows, truncated_pairs, weighted_mean
 
 Function = Literal["softmax", "sigmoid", "none"]
 
@@ -21,6 +21,7 @@ class Classification(Task[Array]):
 
     name = "classification"
     head = "sequence"
+    truncates_only_right = False
 
     def __init__(
         self, model: Model, options: Options, top_k: int | None = None, function_to_apply: Function | None = None
@@ -41,7 +42,7 @@ class Classification(Task[Array]):
         template = self.card.tokenizer.single
         tokens, room = self.model.tokenizer.encode(columns[0]), self.room(template)
         cut = self.cut_rows(tokens.lengths, room)
-        windows = (all_windows if self.long_text == "window" else first_windows)(tokens, room)
+        windows = self.windows(tokens, room)
         return Encoded(assemble(template, windows), windows.rows, cut, windows.lengths)
 
     def _encode_pairs(self, columns: Columns) -> Encoded[Array]:
@@ -52,7 +53,7 @@ class Classification(Task[Array]):
         if self.long_text == "window":
             left, right, cut = pair_windows(first, second, room)
         else:
-            left, right = truncated_pairs(first, second, room)
+            left, right = truncated_pairs(first, second, room, self.card.tokenizer.truncates_left)
         weights = np.where((first.lengths > second.lengths)[left.rows], left.lengths, right.lengths)
         return Encoded(assemble(template, left, right), left.rows, cut, weights)
 

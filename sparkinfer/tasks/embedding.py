@@ -1,13 +1,22 @@
 """Sentence embeddings, as sentence-transformers makes them."""
 
+import re
+from functools import partial
+
 import numpy as np
 import pyarrow as pa
 
+from sparkinfer.errors import OptionError
+from sparkinfer.models.card import Chat, Template
 from sparkinfer.models.prepared import Model
 from sparkinfer.options import Options, check_value
 from sparkinfer.sequences import Array
 from sparkinfer.tasks.base import Columns, Encoded, Task, list_array
-from sparkinfer.tasks.windows import all_windows, assemble, first_windows, weighted_mean
+from sparkinfer.tasks.chat import ChatEncoder, current_chat
+from sparkinfer.tasks.declared import refuse_unsupported
+from sparkinfer.tasks.windows import framed, weighted_mean
+
+_BARE_WORD = re.compile(r"[A-Za-z]\w*([.-]\w+)*", re.ASCII)
 
 
 class Embedding(Task[Array]):
@@ -16,34 +25,49 @@ class Embedding(Task[Array]):
     name = "embedding"
     head = "embedding"
     default_long_text = "truncate"
+    truncates_only_right = False
     result_type = pa.list_(pa.float32())
 
-    def __init__(self, model: Model, options: Options, prompt: str | None = None) -> None:
+    def __init__(
+        self, model: Model, options: Options, prompt: str | None = None, rendered_chat: Chat | None = None
+    ) -> None:
         super().__init__(model, options)
         check_value("prompt", prompt, str | None)
         assert self.card.pooling is not None
         self.pooling = self.card.pooling
+        self.is_undeclared = prompt is not None and prompt not in self.pooling.prompts
         self.prompt = self.pooling.default_prompt if prompt is None else self.pooling.prompts.get(prompt, prompt)
-        self.prompt_ids: list[int] = []
-        if self.prompt:
-            template = self.card.tokenizer.single
-            self.prompt_ids = model.tokenizer.encode([self._cased(self.prompt.strip())]).ids.tolist()
-            self.room(template, len(self.prompt_ids))
-            if not self.pooling.include_prompt:
-                self.settings["unpooled_tokens"] = len(template.specials[0]) + len(self.prompt_ids)
+        self.template, self.chat = self.card.tokenizer.single, None
+        if chat := rendered_chat or current_chat(model, system=self.prompt):
+            self.settled["rendered_chat"] = chat
+            self.template, self.chat = Template([[], []]), ChatEncoder(model, chat)
+            self.frame = self.chat.opening, self.chat.closing
+        else:
+            self.frame = len(model.tokenizer.encode([self._cased(self.prompt.strip())]).ids), 0
+            if self.prompt and not self.pooling.include_prompt:
+                self.settings["unpooled_tokens"] = len(self.template.specials[0]) + self.frame[0]
+        self.room(self.template, sum(self.frame))
+        if self.long_text != "window" and self.card.tokenizer.truncates_left:
+            self.frame = 0, 0  # As in the reference, the prompt is the first to go.
+
+    def refuse_mistakes(self) -> None:
+        refuse_unsupported(self.pooling)
+        if self.is_undeclared and _BARE_WORD.fullmatch(self.prompt):
+            declared = ", ".join(map(repr, self.pooling.prompts)) or "none"
+            raise OptionError(
+                f"{self.prompt!r} is not the name of a prompt of this model, which declares {declared}. To put text "
+                f"before each row, pass it with its separator, as in prompt='{self.prompt}: '."
+            )
 
     def encode(self, columns: Columns) -> Encoded[Array]:
-        template = self.card.tokenizer.single
-        if self.long_text == "window":
-            # Every window needs the prompt, so it is tokenized apart from the text.
-            template = template.with_prefix(self.prompt_ids)
-            tokens = self.model.tokenizer.encode([self._cased(text) for text in columns[0]])
-            windows = all_windows(tokens, self.room(template))
+        if self.chat:
+            tokens = self.chat.encode([self._cased(text) for text in columns[0]])
         else:
             tokens = self.model.tokenizer.encode([self._cased(self.prompt + text) for text in columns[0]])
-            windows = first_windows(tokens, self.room(template))
-        cut = self.cut_rows(tokens.lengths, self.room(template))
-        return Encoded(assemble(template, windows), windows.rows, cut, windows.lengths)
+        cut = self.cut_rows(tokens.lengths, self.room(self.template))
+        cut_windows = partial(self.windows, room=self.room(self.template, sum(self.frame)))
+        sequences, windows = framed(self.template, tokens, self.frame, cut_windows)
+        return Encoded(sequences, windows.rows, cut, windows.lengths)
 
     def decode(self, encoded: Encoded[Array], outputs: Array) -> pa.Array:
         vectors = weighted_mean(outputs, encoded.owners, encoded.state)

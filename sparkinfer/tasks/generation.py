@@ -1,18 +1,19 @@
 """Free generation from a prompt, by an encoder-decoder or a causal model."""
 
+from functools import partial
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from sparkinfer.errors import OptionError
-from sparkinfer.models.card import Template
+from sparkinfer.models.card import Chat, Template
 from sparkinfer.models.prepared import Model
 from sparkinfer.options import Options, check_value
 from sparkinfer.sequences import Array
 from sparkinfer.tasks.base import Columns, Encoded
+from sparkinfer.tasks.chat import ChatEncoder, current_chat
 from sparkinfer.tasks.generating import Generating
-from sparkinfer.tasks.windows import Windows, assemble, first_windows
+from sparkinfer.tasks.windows import framed, truncated
 
 _NEW_TOKENS = 256
 
@@ -20,15 +21,23 @@ _NEW_TOKENS = 256
 class Generation(Generating[None]):
     name = "generation"
     default_long_text = "truncate"
+    truncates_only_right = False
 
-    def __init__(self, model: Model, options: Options, chat: bool | None = None, **generation: Any) -> None:
+    def __init__(
+        self,
+        model: Model,
+        options: Options,
+        chat: bool | None = None,
+        prefix: str | None = None,
+        rendered_chat: Chat | None = None,
+        **generation: Any,
+    ) -> None:
         super().__init__(model, options)
         check_value("chat", chat, bool | None)
         if self.long_text == "window":
             raise OptionError("A prompt cannot be cut into windows. Pass long_text='truncate' or 'error'.")
         if chat and not self.card.chat:
             raise OptionError("This model's tokenizer has no chat template for a lone user message. Leave chat out.")
-        self.chat = None if chat is False else self.card.chat
         positions = self.card.max_positions or self.card.window
         length = self.card.generation.get("max_new_tokens") or min(_NEW_TOKENS, positions // 2)
         # Greedy unless the user says otherwise, so that a retried task gives the same rows.
@@ -37,23 +46,23 @@ class Generation(Generating[None]):
             self.window = min(self.window, positions - self.settings["max_new_tokens"])
             if self.window < 1:
                 raise OptionError(f"max_new_tokens must leave room for a prompt in the model's {positions} positions.")
-        self.template = self.card.tokenizer.single
-        if self.chat:
-            # The chat's own tokens are in its text.
-            before, after = model.tokenizer.encode([self.chat.before, self.chat.after]).tolist()
-            self.template, self.closing = Template([[], []]), len(after)
-            self.room(self.template, len(before + after))
+        self.prefix = (self.card.config.get("prefix") or "") if prefix is None else prefix
+        self.template, self.chat = self.card.tokenizer.single, None
+        self.frame = len(model.tokenizer.encode([self.prefix.rstrip(" ")]).ids), 0
+        if chat is not False and (rendered_chat := rendered_chat or current_chat(model)):
+            self.settled["rendered_chat"] = rendered_chat
+            self.template, self.chat = Template([[], []]), ChatEncoder(model, rendered_chat)
+            self.frame = self.chat.opening, self.chat.closing
+        self.room(self.template, sum(self.frame))
+        self.keeps_end = self.card.tokenizer.truncates_left or (self.card.is_causal and not self.chat)
 
     def encode(self, columns: Columns) -> Encoded[None]:
-        texts = [self.chat.around(text) for text in columns[0]] if self.chat else columns[0]
-        tokens, room = self.model.tokenizer.encode(texts), self.room(self.template)
-        cut = self.cut_rows(tokens.lengths, room)
-        # A chat keeps its closing tokens, and a text to be continued keeps its end.
-        tail = self.closing if self.chat else room * self.card.is_causal
-        head = first_windows(tokens, np.where(cut, room - tail, room))
-        end = Windows(tokens, head.rows, tokens.lengths - tail * cut, tail * cut)
-        before, after = self.template.specials
-        return Encoded(assemble(Template([before, [], after]), head, end), head.rows, cut, None)
+        texts = [self.prefix + text for text in columns[0]]
+        tokens = (self.chat or self.model.tokenizer).encode(texts)
+        cut = self.cut_rows(tokens.lengths, self.room(self.template))
+        keep = partial(truncated, room=self.room(self.template, sum(self.frame)), from_left=self.keeps_end)
+        sequences, windows = framed(self.template, tokens, self.frame, keep)
+        return Encoded(sequences, windows.rows, cut, None)
 
     def decode(self, encoded: Encoded[None], outputs: Array) -> pa.Array:
         return pa.array(self.generated_texts(encoded, outputs), pa.string())

@@ -61,7 +61,9 @@ class Pipeline(Task[None]):
         self.result_type = pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(schema)))[0].type if schema else _SCHEMAS[task]
         self.binary = self.card.medium != "text"
         self.signatures = ((self.card.medium,),)
-        self.settings = {"task": task, "parameters": dict(parameters or {})}
+        parameters = dict(parameters or {})
+        self.settings = {"task": task, "parameters": parameters}
+        self.samples = any(given.get("do_sample") for given in (parameters, parameters.get("generate_kwargs") or {}))
 
     def known_good(self, width: int) -> Columns:
         if self.card.medium == "text":

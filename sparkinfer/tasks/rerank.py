@@ -1,16 +1,16 @@
 """How well a document answers a query, as sentence-transformers' CrossEncoder scores it."""
 
-import json
-
 import numpy as np
 import pyarrow as pa
 
 from sparkinfer.errors import ModelError
+from sparkinfer.models.json_files import read_json
 from sparkinfer.models.prepared import Model
 from sparkinfer.options import Options
 from sparkinfer.sequences import Array
-from sparkinfer.tasks.base import Encoded
+from sparkinfer.tasks.base import Columns, Encoded
 from sparkinfer.tasks.classification import Classification, Function
+from sparkinfer.tasks.declared import refuse_unsupported
 
 _FUNCTIONS: dict[str, Function] = {"Sigmoid": "sigmoid", "Identity": "none"}
 
@@ -22,7 +22,7 @@ class Rerank(Classification):
     def __init__(self, model: Model, options: Options) -> None:
         config, file = model.card.config, model.folder / "config_sentence_transformers.json"
         declared = (
-            (json.loads(file.read_bytes()) if file.is_file() else {}).get("activation_fn")
+            read_json(file).get("activation_fn")
             or (config.get("sentence_transformers") or {}).get("activation_fn")
             or config.get("sbert_ce_default_activation_function")
             or "Sigmoid"
@@ -35,6 +35,18 @@ class Rerank(Classification):
         super().__init__(model, options, function_to_apply=_FUNCTIONS[declared])
         self.signatures = (("query", "document"),)
         self.result_type = pa.float32()
+        assert self.card.pooling is not None
+        self.declared = self.card.pooling
+
+    def refuse_mistakes(self) -> None:
+        refuse_unsupported(self.declared)
+
+    def encode(self, columns: Columns) -> Encoded[Array]:
+        if prompt := self.declared.default_prompt:
+            columns = [[prompt + query for query in columns[0]], columns[1]]
+        if self.declared.lower_case:
+            columns = [[text.lower() for text in column] for column in columns]
+        return super().encode(columns)
 
     def decode(self, encoded: Encoded[Array], outputs: Array) -> pa.Array:
         """A document in windows is as relevant as its best one."""

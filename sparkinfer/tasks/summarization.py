@@ -1,51 +1,81 @@
 """Summaries. A text longer than the window is summarised in parts."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from sparkinfer.errors import OptionError
 from sparkinfer.models.prepared import Model
 from sparkinfer.options import Options, check_value
 from sparkinfer.sequences import Array
 from sparkinfer.tasks.base import Columns, Encoded
+from sparkinfer.tasks.declared import declared_tasks
 from sparkinfer.tasks.generating import Generating
 from sparkinfer.tasks.pieces import Cutter
-from sparkinfer.tasks.windows import assemble, first_windows
+from sparkinfer.tasks.windows import framed, truncated
+
+_SHORTEST_SOURCE = 2
+"""In minimum lengths of a summary. From less, T5 and BART make up facts to reach that minimum."""
+
+_Short = dict[int, str]
+"""The rows that are their own summaries."""
 
 
-class Summarization(Generating[None]):
+class Summarization(Generating[_Short]):
     name = "summarization"
+    truncates_only_right = False
 
     def __init__(self, model: Model, options: Options, prefix: str | None = None, **generation: Any) -> None:
         super().__init__(model, options)
         check_value("prefix", prefix, str | None)
         self.require_encoder_decoder()
-        declared = dict((self.card.config.get("task_specific_params") or {}).get("summarization") or {})
-        own = declared.pop("prefix", None) or self.card.config.get("prefix") or ""
-        self.prefix = own if prefix is None else prefix
+        declared = declared_tasks(self.card.config).get("summarization", {})
+        own = declared.pop("prefix", self.card.config.get("prefix") or "")
+        self.lacks_prefix = prefix is None and own is None
+        self.prefix = (own or "") if prefix is None else prefix
+        self.frame = len(model.tokenizer.encode([self.prefix.rstrip(" ")]).ids), 0
         self.set_generation(declared, generation)
+        minimum = self.settings.get("min_new_tokens") or self.settings.get("min_length") or 0
+        self.shortest = _SHORTEST_SOURCE * minimum
 
-    def encode(self, columns: Columns) -> Encoded[None]:
+    def refuse_mistakes(self) -> None:
+        if self.lacks_prefix:
+            raise OptionError(
+                "This model's configuration has no prefix for summaries. Pass prefix= with the instruction that it "
+                "was trained on, such as 'summarize: ', or prefix='' if it needs none."
+            )
+
+    def encode(self, columns: Columns) -> Encoded[_Short]:
         template, tokenizer = self.card.tokenizer.single, self.model.tokenizer
         texts, room = columns[0], self.room(template)
         tokens, owners = tokenizer.encode([self.prefix + text for text in texts]), np.arange(len(texts))
         cut = self.cut_rows(tokens.lengths, room)
+        is_short = tokens.lengths - self.frame[0] < self.shortest
         if self.long_text == "window" and (tokens.lengths > room).any():
             # Even parts: a short last one would be padded out to the minimum length with invention.
             parts = [
                 [text[a:b] for a, b in Cutter(tokenizer, text, room, self.prefix).pack(even=True)]
-                if length > room
+                if length > room and not short
                 else [text]
-                for text, length in zip(texts, tokens.lengths, strict=True)
+                for text, length, short in zip(texts, tokens.lengths, is_short, strict=True)
             ]
-            tokens = tokenizer.encode([self.prefix + part for row in parts for part in row])
-            owners = owners.repeat(list(map(len, parts)))
+            texts, owners = [part for row in parts for part in row], owners.repeat(list(map(len, parts)))
+            tokens = tokenizer.encode([self.prefix + text for text in texts])
             cut[owners[tokens.lengths > room]] = True
-        return Encoded(assemble(template, first_windows(tokens, room)), owners, cut, None)
+        cut &= ~is_short
+        asked = np.flatnonzero(~is_short[owners])
+        keep = partial(truncated, room=self.room(template, self.frame[0]), from_left=self.card.tokenizer.truncates_left)
+        sequences, _ = framed(template, tokens.take(asked), self.frame, keep)
+        short_rows = {row: columns[0][row].strip() for row in np.flatnonzero(is_short).tolist()}
+        return Encoded(sequences, owners[asked], cut, short_rows)
 
-    def decode(self, encoded: Encoded[None], outputs: Array) -> pa.Array:
-        parts: list[list[str]] = [[] for _ in encoded.cut]
+    def decode(self, encoded: Encoded[_Short], outputs: Array) -> pa.Array:
+        parts = [[encoded.state[row]] if row in encoded.state else [] for row in range(len(encoded.cut))]
         for row, text in zip(encoded.owners, self.generated_texts(encoded, outputs), strict=True):
             parts[row].append(text)
         return pa.array([" ".join(row) for row in parts], pa.string())
+
+    def known_good(self, width: int) -> Columns:
+        return [["a " * self.shortest + "a"]]

@@ -1,6 +1,7 @@
 """Cuts tokenized texts into windows, and wraps each in the model's special tokens."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -28,6 +29,12 @@ class Windows:
 def first_windows(tokens: Sequences, room: int | Array) -> Windows:
     rows = np.arange(len(tokens))
     return Windows(tokens, rows, np.zeros_like(rows), np.minimum(tokens.lengths, room))
+
+
+def truncated(tokens: Sequences, room: int | Array, from_left: bool) -> Windows:
+    """One window a row: its start or, where the tokenizer cuts from the left, its end."""
+    first = first_windows(tokens, room)
+    return replace(first, offsets=tokens.lengths - first.lengths) if from_left else first
 
 
 def all_windows(tokens: Sequences, room: int | Array) -> Windows:
@@ -59,11 +66,11 @@ def pair_windows(first: Sequences, second: Sequences, room: int) -> tuple[Window
     return side(first, first_longer), side(second, ~first_longer), kept < shorter
 
 
-def truncated_pairs(first: Sequences, second: Sequences, room: int) -> tuple[Windows, Windows]:
-    """The start of each pair, as the tokenizers' "longest_first" keeps it."""
+def truncated_pairs(first: Sequences, second: Sequences, room: int, from_left: bool) -> tuple[Windows, Windows]:
+    """The part of each pair that the tokenizers' "longest_first" keeps."""
     kept = np.minimum(np.minimum(first.lengths, second.lengths), room // 2)
     first_room = np.where(first.lengths > second.lengths, room - kept, kept)
-    return first_windows(first, first_room), first_windows(second, room - first_room)
+    return truncated(first, first_room, from_left), truncated(second, room - first_room, from_left)
 
 
 def assemble(template: Template, *texts: Windows) -> Sequences:
@@ -93,6 +100,28 @@ def assemble(template: Template, *texts: Windows) -> Sequences:
             at += len(ids)
         types = pool_types[chosen]
     return Sequences(np.concatenate(pool)[chosen], lengths.sum(axis=1), types)
+
+
+def framed(
+    template: Template, tokens: Sequences, frame: tuple[int, int], cut: Callable[[Sequences], Windows]
+) -> tuple[Sequences, Windows]:
+    """The model's input for rows that open and close with this many tokens of a prompt, and their windows.
+
+    `cut` makes windows of what lies between, and each gets the whole frame. So a row that fits is unchanged.
+    """
+    if not any(frame):
+        windows = cut(tokens)
+        return assemble(template, windows), windows
+    opening = np.minimum(tokens.lengths, frame[0])
+    closing = np.minimum(tokens.lengths - opening, frame[1])
+    inner = cut(Sequences(tokens.ids, tokens.lengths - opening - closing))
+    rows = inner.rows
+    parts = (
+        Windows(tokens, rows, np.zeros_like(rows), opening[rows]),
+        Windows(tokens, rows, opening[rows] + inner.offsets, inner.lengths),
+        Windows(tokens, rows, (tokens.lengths - closing)[rows], closing[rows]),
+    )
+    return assemble(template.in_parts(len(parts)), *parts), inner
 
 
 def weighted_mean(values: Array, windows: Array, weights: Array) -> Array:

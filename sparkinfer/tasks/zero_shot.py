@@ -10,7 +10,7 @@ from sparkinfer.options import Options, check_value
 from sparkinfer.sequences import Array
 from sparkinfer.tasks.base import Columns, Encoded
 from sparkinfer.tasks.classification import Classification
-from sparkinfer.tasks.windows import Windows, all_windows, assemble, first_windows, weighted_mean
+from sparkinfer.tasks.windows import Windows, assemble, weighted_mean
 
 HYPOTHESIS = "This example is {}."
 
@@ -51,12 +51,13 @@ class ZeroShot(Classification):
         tokens, hypotheses = self.model.tokenizer.encode(columns[0]), self.hypotheses
         room = self.room(self.pair_template, int(hypotheses.lengths.max()))
         cut = self.cut_rows(tokens.lengths, room)
-        windows = (all_windows if self.long_text == "window" else first_windows)(tokens, room)
+        windows = self.windows(tokens, room)
         # Each window, beside each hypothesis in turn.
         which = np.tile(np.arange(len(hypotheses)), len(windows.rows))
         rows, offsets, lengths = (x.repeat(len(hypotheses)) for x in (windows.rows, windows.offsets, windows.lengths))
         if self.long_text == "truncate":
             lengths = np.minimum(tokens.lengths[rows], self.room(self.pair_template) - hypotheses.lengths[which])
+            offsets = (tokens.lengths[rows] - lengths) * self.card.tokenizer.truncates_left
         premises = Windows(tokens, rows, offsets, lengths)
         beside = Windows(hypotheses, which, np.zeros_like(which), hypotheses.lengths[which])
         return Encoded(assemble(self.pair_template, premises, beside), rows, cut, windows.lengths)

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 from pyspark.sql.types import DataType
 
 from sparkinfer.errors import OptionError
-from sparkinfer.models.in_memory import languages_of
+from sparkinfer.models.pipeline_settings import languages_of
 from sparkinfer.models.source import ModelName
 from sparkinfer.options import CommonOptions, check_keywords
 from sparkinfer.runner.job import plan

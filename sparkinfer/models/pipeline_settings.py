@@ -1,0 +1,62 @@
+"""Reads the settings that a transformers pipeline was made with."""
+
+import re
+from enum import Enum
+from typing import Any
+
+# A pipeline's defaults for these would make its answers random, or cut them. Ours apply unless they were changed.
+_OUR_DEFAULTS = ("do_sample", "temperature", "max_new_tokens")
+_BOOKKEEPING = ("transformers_version", "pad_token_id")
+_SAMPLING = {"temperature", "top_k", "top_p", "min_p", "typical_p"}
+
+
+def is_pipeline(model: Any) -> bool:
+    return hasattr(model, "_forward_params")
+
+
+def pipeline_settings(pipeline: Any) -> dict[str, Any]:
+    """By the names of the pipeline's own keywords. Empty for anything but a pipeline."""
+    if not is_pipeline(pipeline):
+        return {}
+    settings = languages_of(pipeline.task)
+    # The prefix of a pair of languages is saved with the model, so that another pair can still be asked for.
+    if not settings and getattr(pipeline, "prefix", None):
+        settings["prefix"] = pipeline.prefix
+    keywords = dict(getattr(pipeline, "_generate_kwargs", {}))
+    if config := keywords.pop("generation_config", None) or vars(pipeline).get("generation_config"):
+        settings |= _generation_settings(pipeline, config)
+    settings |= keywords | pipeline._preprocess_params | pipeline._forward_params | pipeline._postprocess_params
+    settings |= settings.pop("tokenizer_params", None) or {}
+    if passed := settings.pop("generation_config", None):
+        settings = _generation_settings(pipeline, passed) | settings
+    return {name: _plain(name, value) for name, value in settings.items()}
+
+
+def languages_of(task: str) -> dict[str, Any]:
+    """The languages in a task name such as "translation_en_to_fr"."""
+    named = re.fullmatch("translation_(.+)_to_(.+)", task or "")
+    return {"src_lang": named[1], "tgt_lang": named[2]} if named and named[1] != "XX" else {}
+
+
+def _generation_settings(pipeline: Any, config: Any) -> dict[str, Any]:
+    """Where `config` departs from the model. Some versions mix the user's keywords into it, among their defaults."""
+    model = pipeline.model
+    for_task = (getattr(model.config, "task_specific_params", None) or {}).get(pipeline.task, {})
+    declared = model.generation_config.to_dict() | for_task
+    settings = {
+        name: value
+        for name, value in config.to_dict().items()
+        if value is not None and value != declared.get(name) and name[0] != "_" and name not in _BOOKKEEPING
+    }
+    if defaults := getattr(pipeline, "_default_generation_config", None):
+        left_alone = [name for name in _OUR_DEFAULTS if getattr(defaults, name, None) == settings.get(name)]
+        settings = {name: value for name, value in settings.items() if name not in left_alone}
+    if config.do_sample and _SAMPLING & settings.keys():
+        settings |= {"do_sample": True, "temperature": config.temperature}
+    return settings
+
+
+def _plain(name: str, value: Any) -> Any:
+    if isinstance(value, Enum):
+        return value.name if name == "return_type" else value.value
+    return value

@@ -5,6 +5,7 @@ import pytest
 from sparkinfer import ModelError, OptionError
 from sparkinfer.tasks.classification import Classification
 from sparkinfer.tasks.ner import Ner
+from sparkinfer.tasks.summarization import Summarization
 from sparkinfer.tasks.translation import Translation
 from tests.helpers import MINILM, NER, SST2, T5, run, runner
 
@@ -34,10 +35,11 @@ def test_a_pair_that_t5_lacks_is_refused_with_its_pairs(hub):
         runner(Translation, hub(T5), source_lang="en", target_lang="es")
 
 
-def test_unknown_characters_are_counted_and_logged_once(german, caplog):
-    german.run(["Great food 😀 in 北京!"])
-    assert german.counters.unknown_tokens == 2
-    german.run(["More 😀"])
+def test_unknown_characters_are_counted_and_logged_once(hub, caplog):
+    summarize = runner(Summarization, hub(T5), {"max_new_tokens": 4, "min_length": 0})
+    summarize.run(["Great food 😀 in 北京! " + "The shop opens at nine. " * 12])
+    assert summarize.counters.unknown_tokens == 2
+    summarize.run(["More 😀 " + "The shop opens at nine. " * 12])
     assert caplog.text.count("unknown to the model") == 1
 
 

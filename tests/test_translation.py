@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 
 from sparkinfer import OptionError, RowError
 from sparkinfer.tasks.languages import find_code
-from sparkinfer.tasks.sentences import LINE_BREAKS, split_evenly, split_sentences
+from sparkinfer.tasks.lines import LINE_BREAKS, unwrap
+from sparkinfer.tasks.sentences import split_evenly, split_sentences
 from sparkinfer.tasks.translation import Translation
 from tests.helpers import T5, generate, run, runner
 from tests.tiny import SENTENCES
@@ -171,7 +172,7 @@ def test_splitting_loses_no_character(text):
     pieces = [piece for span in sentences for piece in split_evenly(text, span, 3)]
     for spans in (sentences, pieces):
         assert "".join("".join(text[start:end].split()) for start, end in spans) == "".join(text.split())
-        assert not any(set(text[start:end]) & set(LINE_BREAKS) for start, end in spans)
+        assert not any(set(unwrap(text)[start:end]) & set(LINE_BREAKS) for start, end in spans)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from sparkinfer.sequences import Array, Sequences
 TOKENIZER_FILE = "sparkinfer-tokenizer.json"
 SOURCE_PIECES_FILE = "sparkinfer-source.spm"
 TARGET_PIECES_FILE = "sparkinfer-target.spm"
+UNKNOWN_CHARACTER = "\ufffd"
 
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
@@ -27,14 +28,25 @@ class Tokenizer(ABC):
         """The texts' own tokens: whole, and with no special tokens added."""
 
     @abstractmethod
-    def _decode(self, rows: list[list[int]]) -> list[str]: ...
+    def _decode(self, rows: list[list[int]], skips_special: bool) -> list[str]: ...
 
-    def decode(self, rows: Sequence[Sequence[int]]) -> list[str]:
-        texts = self._decode([[i for i in row if i not in self._special] for row in rows])
+    def decode(self, rows: Sequence[Sequence[int]], marks_unknown: bool = False) -> list[str]:
+        """Without special tokens. With `marks_unknown`, the unknown token gives U+FFFD."""
+        texts = self._decode([[i for i in row if i not in self._special] for row in rows], skips_special=True)
+        for at, row in enumerate(rows):
+            if marks_unknown and self._card.unknown_id in row:
+                texts[at] = self._decode_with_unknown(row)
         if self._card.cleans_spaces:
             for spaced in _SPACED:
                 texts = [text.replace(spaced, spaced.strip()) for text in texts]
         return texts
+
+    def _decode_with_unknown(self, row: Sequence[int]) -> str:
+        unknown = self._card.unknown_id
+        hidden = (self._special | set(self._card.control_tokens.values())) - {unknown}
+        alone = [i for i in row if i == unknown][:1]
+        text, spelling = self._decode([[i for i in row if i not in hidden], alone], skips_special=False)
+        return text.replace(spelling.strip(), UNKNOWN_CHARACTER)
 
 
 class FastTokenizer(Tokenizer):
@@ -62,8 +74,8 @@ class FastTokenizer(Tokenizer):
             return tokens, spans
         return encode_with_offsets(self.backend, texts)
 
-    def _decode(self, rows: list[list[int]]) -> list[str]:
-        return list(self.backend.decode_batch(rows, skip_special_tokens=True))
+    def _decode(self, rows: list[list[int]], skips_special: bool) -> list[str]:
+        return list(self.backend.decode_batch(rows, skip_special_tokens=skips_special))
 
 
 class PieceTokenizer(Tokenizer):
@@ -78,6 +90,8 @@ class PieceTokenizer(Tokenizer):
         vocabulary = json.loads((folder / TOKENIZER_FILE).read_bytes())
         self._ids: dict[str, int] = vocabulary["source"]
         self._pieces: dict[int, str] = {i: piece for piece, i in vocabulary["target"].items()}
+        if card.unknown_id is not None:  # SentencePiece would write its own with a space on each side.
+            self._pieces[card.unknown_id] = UNKNOWN_CHARACTER
         self._literals = re.compile(f"({'|'.join(map(re.escape, vocabulary['literals']))})")
 
     def encode(self, texts: Sequence[str]) -> Sequences:
@@ -89,7 +103,7 @@ class PieceTokenizer(Tokenizer):
             pieces += [part] if i % 2 else self._source.encode(part, out_type=str)
         return [self._ids.get(piece, self._card.unknown_id or 0) for piece in pieces]
 
-    def _decode(self, rows: list[list[int]]) -> list[str]:
+    def _decode(self, rows: list[list[int]], skips_special: bool) -> list[str]:
         pieces = ([self._pieces[i] for i in row if i in self._pieces] for row in rows)
         return [self._target.decode_pieces(row).replace("▁", " ").strip() if row else "" for row in pieces]
 
@@ -104,8 +118,8 @@ class TransformersTokenizer(Tokenizer):
     def encode(self, texts: Sequence[str]) -> Sequences:
         return Sequences.of([self._tokenizer.encode(t, add_special_tokens=False, verbose=False) for t in texts])
 
-    def _decode(self, rows: list[list[int]]) -> list[str]:
-        return [self._tokenizer.decode(row, skip_special_tokens=True) for row in rows]
+    def _decode(self, rows: list[list[int]], skips_special: bool) -> list[str]:
+        return [self._tokenizer.decode(row, skip_special_tokens=skips_special) for row in rows]
 
 
 def _is_bulk(texts: Sequence[str]) -> bool:

@@ -18,6 +18,8 @@ class Counters:
     """Rows of which some input or output was dropped."""
     tokens: int = 0
     unknown_tokens: int = 0
+    fallback_sentences: int = 0
+    """Those whose first translation lost a protected span or a marker, and that were translated another way."""
     computed_tokens: int = 0
     padding_tokens: int = 0
     batches: int = 0
@@ -56,7 +58,7 @@ class Counters:
 
     def numbers(self) -> dict[str, float]:
         """Every figure by name, as `mlflow.log_metrics` takes them."""
-        counts = ("rows", "nulls", "failures", "cuts", "tokens", "unknown_tokens")
+        counts = ("rows", "nulls", "failures", "cuts", "tokens", "unknown_tokens", "fallback_sentences")
         return {
             **{name: getattr(self, name) for name in counts},
             "padding_share": self.padding_tokens / max(self.computed_tokens + self.padding_tokens, 1),
@@ -70,7 +72,7 @@ class Counters:
         }
 
     def __repr__(self) -> str:
-        return "\n".join(f"{name:<16}{value:>14}" for name, value in self.cells().items())
+        return "\n".join(f"{name:<18}{value:>12}" for name, value in self.cells().items())
 
     def _repr_html_(self) -> str:
         rows = (f"<tr><th>{name}</th><td>{html.escape(value)}</td></tr>" for name, value in self.cells().items())

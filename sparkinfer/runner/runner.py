@@ -24,6 +24,8 @@ from sparkinfer.tasks.base import Encoded, Refusal, Task
 
 _CHUNK_CHARACTERS = 1 << 18
 
+_Wait = Callable[[], tuple[Array, dict[int, str]]]
+
 
 def check_columns(task: Task[Any], count: int) -> None:
     if count not in map(len, task.signatures):
@@ -101,28 +103,45 @@ class Runner:
             return self._start(rows, [x for row, x in enumerate(chosen) if row not in refusal.causes], computer)
         except Exception as error:
             return partial(self._bisect, rows, chosen, computer, error)
+        return partial(self._finish, rows, chosen, computer, encoded, self._compute(encoded, computer))
+
+    def _compute(self, encoded: Encoded[Any], computer: Computer) -> _Wait:
+        """Begins the batches. The function returned gives the outputs, and the cause for each row that failed."""
         self._count_tokens(encoded.sequences)
         shares_outputs = self.task.head == "text" and not self.task.samples
         distinct, copies = _distinct(encoded.sequences) if shares_outputs else (encoded.sequences, None)
         wait = computer.start(distinct, partial(self.task.margins, encoded))
 
-        def finish() -> None:
+        def collect() -> tuple[Array, dict[int, str]]:
             outputs, failures = wait()
             if copies is not None:
                 outputs = outputs[copies]
                 failures = {i: failures[copy] for i, copy in enumerate(copies.tolist()) if copy in failures}
+            return outputs, {int(encoded.owners[sequence]): cause for sequence, cause in failures.items()}
+
+        return collect
+
+    def _finish(self, rows: Rows, chosen: list[int], computer: Computer, encoded: Encoded[Any], wait: _Wait) -> None:
+        failures: dict[int, str] = {}
+        while True:
+            outputs, failed = wait()
+            failures |= failed
             try:
-                results = self.task.decode(encoded, outputs)
+                following = self.task.follow_up(encoded, outputs)
+                if following is None:
+                    results = self.task.decode(encoded, outputs)
+                    break
+                self._refuse_foreign_tokens(following)
             except OptionError:
                 raise
             except Exception as error:
                 self._bisect(rows, chosen, computer, error)
                 return
-            rows.store(chosen, results, encoded.cut)
-            for sequence, cause in failures.items():
-                rows.fail(chosen[encoded.owners[sequence]], cause)
-
-        return finish
+            encoded, wait = following, self._compute(following, computer)
+        rows.store(chosen, results, encoded.cut)
+        self.counters.fallback_sentences += encoded.fallbacks
+        for row, cause in failures.items():
+            rows.fail(chosen[row], cause)
 
     def _bisect(self, rows: Rows, chosen: list[int], computer: Computer, error: Exception) -> None:
         """Finds the rows on which the task itself fails."""
@@ -133,7 +152,9 @@ class Runner:
             return
         # This raises if the fault is not the row's.
         encoded = self.task.encode(self.task.known_good(len(rows.columns(chosen))))
-        self.task.decode(encoded, computer.start(encoded.sequences)()[0])
+        outputs = computer.start(encoded.sequences)()[0]
+        if self.task.follow_up(encoded, outputs) is None:
+            self.task.decode(encoded, outputs)
         # Other libraries quote the text in their messages.
         cause = str(error) if isinstance(error, RowError) else f"The text raised {type(error).__name__}."
         rows.fail(chosen[0], cause)
@@ -167,7 +188,7 @@ class Runner:
                 "failures", f"Some rows failed and have no result. The first: {next(iter(rows.errors.values()))}"
             )
         if cuts:
-            self._warn("cuts", "Some rows were cut, at the model's window or at the limit on its output")
+            self._warn("cuts", "Some rows were cut: at the model's window or output limit, or by its vocabulary")
 
     def _warn(self, subject: str, message: str) -> None:
         name = f"{self.task.name} with {self.job.source}"

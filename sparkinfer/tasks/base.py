@@ -34,6 +34,8 @@ class Encoded(Generic[State]):
     """For each row, whether part of its input or output was dropped. `decode` may set more."""
     state: State
     """What `decode` needs besides the outputs."""
+    fallbacks: int = 0
+    """The sentences that had to be translated another way. `decode` sets it."""
 
 
 class Refusal(RowError):
@@ -85,6 +87,10 @@ class Task(ABC, Generic[State]):
     @abstractmethod
     def decode(self, encoded: Encoded[State], outputs: Array) -> pa.Array:
         """One value a row. `outputs` has an item for each sequence or, from a token head, each token."""
+
+    def follow_up(self, encoded: Encoded[State], outputs: Array) -> Encoded[State] | None:
+        """More to compute for the same rows, in the light of these outputs. `decode` comes when there is none."""
+        return None
 
     def refuse_mistakes(self) -> None:
         """Refuses what would run, but cannot be what the caller means. A saved job is not asked, so it always opens."""

@@ -38,8 +38,14 @@ class Generating(Task[State]):
 
     def generated_texts(self, encoded: Encoded[State], outputs: Array) -> list[str]:
         """The text of each output. Rows whose output reached the limit are marked as cut."""
-        lengths = np.fromiter(map(len, outputs), np.int64, len(outputs))
-        encoded.cut[encoded.owners[lengths >= self.settings["max_new_tokens"]]] = True
+        encoded.cut[encoded.owners[self.reached_limit(outputs)]] = True
+        return self.texts_of(outputs)
+
+    def reached_limit(self, outputs: Array) -> Array:
+        reached: Array = np.fromiter(map(len, outputs), np.int64, len(outputs)) >= self.settings["max_new_tokens"]
+        return reached
+
+    def texts_of(self, outputs: Array, marks_unknown: bool = False) -> list[str]:
         # Not every tokenizer counts its language codes as special.
         codes = set(self.card.languages.token_ids.values())
-        return self.model.tokenizer.decode([[i for i in ids if i not in codes] for ids in outputs])
+        return self.model.tokenizer.decode([[i for i in ids if i not in codes] for ids in outputs], marks_unknown)

@@ -69,6 +69,11 @@ def unwrap(text: str) -> str:
     return "".join(parts) + text[done:]
 
 
+def opens_sentence(word: str) -> bool:
+    """Whether the word's capital shows that a sentence begins, where it might have shown a name."""
+    return word[0].isupper() and word.lower().rstrip(",") in _OPENING_WORDS
+
+
 def _blocks(text: str) -> Iterator[list[_Line]]:
     """Runs of lines with nothing between them that is sure to end a sentence."""
     block: list[_Line] = []
@@ -157,8 +162,7 @@ def _continues(above: str, below: str, is_full: bool, width: int, reaches_end: b
         return is_full and (reaches_end or continued) and (len(words) > 2 or continued)
     if not any(map(str.islower, above)) and not any(map(str.isupper, above)):  # A script without capitals.
         return reaches_end and len(above) >= max(width * 3 // 4, 10)
-    is_opening = first.lower().rstrip(",") in _OPENING_WORDS and first[0].isupper()
-    if is_opening or not (reaches_end or (continued and is_wrapped_page)):
+    if opens_sentence(first) or not (reaches_end or (continued and is_wrapped_page)):
         return False
     if continued and (is_full or above.endswith(",")):
         return True

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from sparkinfer.models.tokenizer import Tokenizer
 from sparkinfer.sequences import Array
-from sparkinfer.tasks.sentences import Span, split_evenly, split_sentences
+from sparkinfer.tasks.lines import Span
+from sparkinfer.tasks.sentences import split_evenly, split_sentences
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,8 @@ from itertools import pairwise
 
 import sentencex
 
-Span = tuple[int, int]
+from sparkinfer.tasks.lines import LINE, Span, unwrap
 
-LINE_BREAKS = "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"
-_LINE = re.compile(f"[^{LINE_BREAKS}]+")
 _BREAKS = [re.compile(pattern) for pattern in (r"[.!?;:]\s|[。！？；：]", r"[,)]\s|[，、]", r"\s")]
 _QUOTES = re.compile(r"""["“”„«»‹›「」『』()（）]|(?<!\w)['‘’]|['‘’](?!\w)""")
 _INNER_START = re.compile(r"(?:(?<=[.!?]\s)|(?<=[.!?]\s\s)|(?<=[。！？]))\w")
@@ -16,9 +14,14 @@ _BLOCK = 8192
 
 
 def split_sentences(text: str, language: str) -> list[Span]:
-    """A line break always ends a sentence."""
+    """A line break ends a sentence, unless it only wraps one."""
+    return split_lines(unwrap(text), language)
+
+
+def split_lines(text: str, language: str) -> list[Span]:
+    """The sentences of each line."""
     cuts = [0]
-    for line in _LINE.finditer(text):
+    for line in LINE.finditer(text):
         start, end = line.span()
         # The splitter's time grows faster than its input, so it is shown a long line in blocks.
         while start < end:

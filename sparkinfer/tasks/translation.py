@@ -1,27 +1,44 @@
 """Translation, sentence by sentence."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from sparkinfer.errors import OptionError
 from sparkinfer.models.prepared import Model
+from sparkinfer.models.tokenizer import UNKNOWN_CHARACTER
 from sparkinfer.options import Options, check_value
 from sparkinfer.sequences import Array, Sequences
-from sparkinfer.tasks.base import Columns, Encoded, Refusal, has_content
+from sparkinfer.tasks.base import Columns, Encoded, Refusal
 from sparkinfer.tasks.generating import Generating
 from sparkinfer.tasks.languages import Route, directions, find_code, iso_code
-from sparkinfer.tasks.pieces import Cutter
-from sparkinfer.tasks.sentences import LINE_BREAKS, Span, split_sentences
+from sparkinfer.tasks.lines import Span
+from sparkinfer.tasks.rich_text.attempts import Output, Result, Turns, translate
+from sparkinfer.tasks.rich_text.document import Document
+from sparkinfer.tasks.rich_text.keep import Keep, UserTerms
+from sparkinfer.tasks.rich_text.marks import has_letter
+from sparkinfer.tasks.rich_text.sentence import Sentence
+from sparkinfer.tasks.rich_text.vocabulary import Vocabulary
+
+_is_mere_space = re.compile("[ \u3000\u200b]*").fullmatch
 
 
-class _Piece(NamedTuple):
+@dataclass
+class _Piece:
+    """A sentence on its way through the model."""
+
     row: int
     span: Span
-    ids: list[int]
+    route: Route
+    turns: Turns[Result]
+    asked: list[list[int]] = field(default_factory=list)
+    """The tokens of the texts that it waits for."""
+    result: Result | None = None
 
 
 @dataclass(frozen=True)
@@ -40,12 +57,15 @@ class Translation(Generating[_State]):
         source_lang: str | None = None,
         target_lang: str | None = None,
         prefix: str | None = None,
+        keep: Keep | None = None,
         **generation: Any,
     ) -> None:
         super().__init__(model, options)
         for name, value in (("source_lang", source_lang), ("target_lang", target_lang), ("prefix", prefix)):
             check_value(name, value, str | None)
         self.require_encoder_decoder()
+        self.terms = UserTerms(() if keep is None else keep)
+        self.vocabulary = Vocabulary(model.tokenizer, self.card.tokenizer)
         self.directions = directions(self.card, target_lang, prefix)
         self.set_generation(self.directions.generation, generation)
         self.target = target_lang or self.card.languages.target
@@ -71,36 +91,84 @@ class Translation(Generating[_State]):
         languages = columns[1] if len(columns) == 2 else [self.source] * len(texts)
         by_language = self._routes(languages, from_column=len(columns) == 2)
         routes = {row: route for row, name in enumerate(languages) if (route := by_language[name])}
-        spans = [
-            (row, span) for row in routes for span in split_sentences(texts[row], iso_code(languages[row]) or "en")
+        documents = {row: Document(texts[row], self.vocabulary, self.terms) for row in routes if has_letter(texts[row])}
+        sentences = [
+            (row, *found)
+            for row, document in documents.items()
+            for found in document.sentences(iso_code(languages[row]) or "en")
         ]
-        pieces = self._tokenize(texts, routes, spans)
-        if self.long_text == "window":
-            pieces = self._split_to_fit(texts, routes, pieces)
-
+        pieces = sorted(self._begin(sentences, documents, routes), key=lambda piece: (piece.row, piece.span))
         longest, rooms = np.zeros((2, len(texts)), np.int64)
-        inputs = []
-        for row, _, ids in pieces:
-            template = routes[row].template
-            rooms[row], longest[row] = self.room(template), max(longest[row], len(ids))
-            inputs.append(template.specials[0] + ids[: rooms[row]] + template.specials[1])
-        cut = self.cut_rows(longest, rooms) | (longest > rooms)
-        owners = np.array([piece.row for piece in pieces], np.int64)
-        return Encoded(Sequences.of(inputs), owners, cut, _State(texts, pieces))
+        for piece in pieces:
+            rooms[piece.row] = self.room(piece.route.template)
+            longest[piece.row] = max(longest[piece.row], len(piece.asked[0]))
+        return self._encoded(_State(texts, pieces), self.cut_rows(longest, rooms))
+
+    def follow_up(self, encoded: Encoded[_State], outputs: Array) -> Encoded[_State] | None:
+        answers = zip(self.texts_of(outputs, marks_unknown=True), self.reached_limit(outputs).tolist(), strict=True)
+        going_on = []
+        for piece in (piece for piece in encoded.state.pieces if piece.asked):
+            room = self.room(piece.route.template)
+            sent = [
+                Output(text, is_cut or len(ids) > room or UNKNOWN_CHARACTER in text or not text)
+                for ids, (text, is_cut) in zip(piece.asked, islice(answers, len(piece.asked)), strict=True)
+            ]
+            try:
+                going_on.append((piece, piece.turns.send(sent)))
+            except StopIteration as finished:
+                piece.asked, piece.result = [], finished.value
+        if not going_on:
+            return None
+        self._ask(going_on)
+        return self._encoded(encoded.state, encoded.cut)
 
     def decode(self, encoded: Encoded[_State], outputs: Array) -> pa.Array:
         texts = encoded.state.texts
         parts: list[list[str]] = [[] for _ in texts]
         done = [0] * len(texts)
-        for (row, (start, end), _), text in zip(
-            encoded.state.pieces, self.generated_texts(encoded, outputs), strict=True
-        ):
-            parts[row] += [_gap(texts[row][done[row] : start], self.joiner if done[row] else ""), text]
+        for piece in encoded.state.pieces:
+            row, (start, end), result = piece.row, piece.span, piece.result
+            assert result
+            gap = texts[row][done[row] : start]
+            is_indent = not done[row] and gap.startswith("  ")
+            parts[row] += [gap if is_indent else _gap(gap, self.joiner if done[row] else ""), result.text]
             done[row] = end
+            encoded.cut[row] |= result.is_cut
+            encoded.fallbacks += result.fell_back
         return pa.array(
             ["".join(p) + _gap(text[end:], "") if p else text for p, text, end in zip(parts, texts, done, strict=True)],
             pa.string(),
         )
+
+    def _begin(
+        self, sentences: list[tuple[int, Span, Sentence]], documents: dict[int, Document], routes: dict[int, Route]
+    ) -> list[_Piece]:
+        """The first turn of each sentence. Under long_text="window", one that is too long is split until it fits."""
+        pieces = [_Piece(row, s.span, routes[row], translate(s, self.vocabulary)) for row, _, s in sentences]
+        self._ask([(piece, next(piece.turns)) for piece in pieces])
+        fitting, shorter = [], []
+        for piece, (row, (start, end), _) in zip(pieces, sentences, strict=True):
+            size, room = len(piece.asked[0]), self.room(piece.route.template)
+            if size <= room or end - start == 1 or self.long_text != "window":
+                fitting.append(piece)
+            else:
+                shorter += [(row, *found) for found in documents[row].split((start, end), size // room + 1)]
+        return fitting + self._begin(shorter, documents, routes) if shorter else fitting
+
+    def _ask(self, requests: list[tuple[_Piece, list[str]]]) -> None:
+        sources = [piece.route.prefix + text for piece, texts in requests for text in texts]
+        tokens = iter(self.model.tokenizer.encode(sources).tolist())
+        for piece, texts in requests:
+            piece.asked = list(islice(tokens, len(texts)))
+
+    def _encoded(self, state: _State, cut: Array) -> Encoded[_State]:
+        inputs, owners = [], []
+        for piece in state.pieces:
+            template = piece.route.template
+            for ids in piece.asked:
+                inputs.append(template.specials[0] + ids[: self.room(template)] + template.specials[1])
+                owners.append(piece.row)
+        return Encoded(Sequences.of(inputs), np.array(owners, np.int64), cut, state)
 
     def _routes(self, languages: Sequence[str], from_column: bool) -> dict[str, Route | None]:
         """None for the rows that are in the target language already, which stay as they are."""
@@ -128,25 +196,7 @@ class Translation(Generating[_State]):
         sources = ", ".join(sorted(self.directions.routes)) or "named by ISO codes such as 'en'"
         return f"This model does not translate from {source}. Its sources for this target are {sources}."
 
-    def _tokenize(self, texts: Sequence[str], routes: dict[int, Route], spans: list[tuple[int, Span]]) -> list[_Piece]:
-        # Given only an invisible character, a model invents a sentence.
-        spans = [(row, span) for row, span in spans if has_content(texts[row], *span)]
-        sources = [routes[row].prefix + texts[row][start:end] for row, (start, end) in spans]
-        tokens = self.model.tokenizer.encode(sources).tolist()
-        return [_Piece(row, span, ids) for (row, span), ids in zip(spans, tokens, strict=True)]
 
-    def _split_to_fit(self, texts: Sequence[str], routes: dict[int, Route], pieces: list[_Piece]) -> list[_Piece]:
-        fitting = []
-        for piece in pieces:
-            route = routes[piece.row]
-            if len(piece.ids) <= (room := self.room(route.template)):
-                fitting.append(piece)
-            else:
-                spans = Cutter(self.model.tokenizer, texts[piece.row], room, route.prefix).split([piece.span])
-                fitting += self._tokenize(texts, routes, [(piece.row, span) for span in spans])
-        return fitting
-
-
-def _gap(space: str, otherwise: str) -> str:
-    """White space that holds a line break is kept as it is."""
-    return space if any(character in LINE_BREAKS for character in space) else otherwise
+def _gap(between: str, otherwise: str) -> str:
+    """What lies between sentences is kept as it is, unless it is just the space that parts them."""
+    return otherwise if len(between) < 3 and _is_mere_space(between) else between

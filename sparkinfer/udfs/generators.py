@@ -3,11 +3,12 @@
 from typing import Unpack
 
 from sparkinfer.models.source import ModelName
-from sparkinfer.options import GeneratingOptions, default
+from sparkinfer.options import Default, GeneratingOptions, default
 from sparkinfer.runner.job import plan
 from sparkinfer.spark.model_udf import as_udf
 from sparkinfer.spark.udf import ModelUdf
 from sparkinfer.tasks.generation import Generation
+from sparkinfer.tasks.rich_text.keep import Keep, keep_as_json
 from sparkinfer.tasks.summarization import Summarization
 from sparkinfer.tasks.translation import Translation
 
@@ -18,17 +19,23 @@ def translation_udf(
     target_lang: str | None = default(None),
     *,
     prefix: str | None = default(None),
+    keep: Keep | None = default(None),
     **options: Unpack[GeneratingOptions],
 ) -> ModelUdf:
-    """A UDF that translates a text sentence by sentence, and keeps its line breaks.
+    """A UDF that translates a text sentence by sentence, and keeps its layout and markup.
+
+    Links, paths, placeholders, code, emoji and what the model cannot spell come through unchanged.
 
     Args:
         source_lang: An ISO code, or the model's own. Without it, the UDF takes each row's language as a
             second column, which a model with one source language does not need.
         target_lang: Likewise. A model with one target language does not need it.
         prefix: The instruction to put before each sentence, for a model that declares no languages.
+        keep: More that must not change: terms, which match whole words in their own case, and compiled patterns.
     """
-    return as_udf(plan(Translation, model, options, source_lang=source_lang, target_lang=target_lang, prefix=prefix))
+    saved_keep = keep if keep is None or isinstance(keep, Default) else keep_as_json(keep)
+    languages = {"source_lang": source_lang, "target_lang": target_lang}
+    return as_udf(plan(Translation, model, options, **languages, prefix=prefix, keep=saved_keep))
 
 
 def summarization_udf(

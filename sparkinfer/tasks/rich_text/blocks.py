@@ -1,0 +1,88 @@
+"""The structure that takes whole lines, or their margins: code blocks, tables, headings, lists and indents."""
+
+import re
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+from markdown_it import MarkdownIt
+
+from sparkinfer.tasks.lines import LINE, LIST_MARKER
+from sparkinfer.tasks.rich_text.marks import Kind, Mark
+
+_may_have_blocks = re.compile(r"```|~~~|\||\]:|    |\t").search
+_NEWLINE = re.compile(r"\r\n?|\n")
+_FRONT_MATTER = re.compile(r"---\r?\n[\w-]+:.*\n(?:(?:[\w-]+:|[ -] ).*\n)*---(?=\r?\n|$)")
+_CELL_BORDER = re.compile(r"(?<!\\)\|")
+_CODE_SIGNS = re.compile(r"\w[(\[]|[=\\]|[{;]\s*$|^\s*[$}#]| --?[a-z]", re.MULTILINE)
+_LINE_OF_CODE = re.compile(
+    r"""^[ \t]*+(?:
+        Traceback\ \(most\ recent\ call\ last\):(?:\r?\n[ \t].*+)*+(?:\r?\n[\w.]++:.*+)?
+        | at\ [\w.$<>]++\ ?\(.*\)
+        | \$\ [a-z.].*+
+        | (?:(?:const|let|var|int)\ )?[A-Za-z_][\w.]*+(?:\ =\ [\w.]++)?\(.*\);?(?<!\(s\))
+        | (?:def|class|function|if|for|while)\ [\w ]*+\(.*\)(?::|\ ?\{)
+    )(?=\r?$)""",
+    re.MULTILINE | re.VERBOSE,
+)
+"""People paste stack traces, commands and calls without a fence."""
+_MARGIN = re.compile(rf"(?:[\s>\ufeff]+|{LIST_MARKER.pattern}|\d+(?:\.\d+)+\. +|#{{1,6}} +|\[\^[\w-]+\]: +){{1,20}}")
+_COLUMN_GAP = re.compile(r"\t+| {3,}|(?<= )[|•·](?= )|(?<= )#+$|\\$")
+
+
+class Blocks(NamedTuple):
+    marks: list[Mark]
+    link_labels: dict[str, Any]
+    """Those that the text defines, as markdown-it spells them."""
+
+
+@cache
+def _parser() -> MarkdownIt:
+    return MarkdownIt("commonmark").enable("table").disable("inline")
+
+
+def find_blocks(text: str) -> Blocks:
+    """Code, front matter and link definitions, each as a whole, and the borders of a table's cells."""
+    marks = [Mark(*found.span(), Kind.BREAK)] if (found := _FRONT_MATTER.match(text)) else []
+    marks += [Mark(*code.span(), Kind.BREAK) for code in _LINE_OF_CODE.finditer(text)]
+    if not _may_have_blocks(text):
+        return Blocks(marks, {})
+    environment: dict[str, Any] = {}
+    tokens = _parser().parse(text, environment)
+    breaks = [found.span() for found in _NEWLINE.finditer(text)]
+    starts, ends = [0, *(end for _, end in breaks)], [*(start for start, _ in breaks), len(text)]
+    is_html = text.lstrip().startswith("<")
+    is_markdown = any(token.type in ("fence", "heading_open") for token in tokens)
+    labels = environment.get("references", {})
+    whole = [definition["map"] for definition in (*labels.values(), *environment.get("duplicate_refs", ()))]
+    introduction = ""
+    for token in tokens:
+        if token.type == "inline":
+            introduction = token.content
+        elif token.type == "fence":
+            whole.append(token.map)
+        elif token.type == "code_block" and not is_html:
+            if _is_code(token.content, is_expected=is_markdown or introduction.endswith(":")):
+                whole.append(token.map)
+        elif token.type == "table_open" and token.map:
+            borders = _CELL_BORDER.finditer(text, starts[token.map[0]], ends[token.map[1] - 1])
+            marks += [Mark(*border.span(), Kind.BREAK) for border in borders]
+    return Blocks(marks + [Mark(starts[first], ends[last - 1], Kind.BREAK) for first, last in whole], labels)
+
+
+def _is_code(block: str, is_expected: bool) -> bool:
+    """Markdown takes any indented block for code, but e-mails indent their prose."""
+    first = block.lstrip()[:1]
+    if first == "<" or LIST_MARKER.match(block.lstrip()):
+        return False
+    return bool(_CODE_SIGNS.search(block)) or (is_expected and first.isascii() and not first.isupper())
+
+
+def find_margins(text: str) -> Iterator[Mark]:
+    """Each line's indent, quotation marks and list or heading marker, and the gaps between its columns."""
+    for line in LINE.finditer(text):
+        start, end = line.span()
+        if margin := _MARGIN.match(text, start, end):
+            yield Mark(start, start := margin.end(), Kind.BREAK)
+        gaps = _CELL_BORDER if text.startswith("|", start) else _COLUMN_GAP
+        yield from (Mark(*gap.span(), Kind.BREAK) for gap in gaps.finditer(text, start, end))

@@ -1,0 +1,185 @@
+"""Cuts a text into the sentences to translate. Whatever lies between them stays as it is."""
+
+import html
+import re
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import pairwise
+
+from sparkinfer.tasks.lines import Span, find_wraps, opens_sentence
+from sparkinfer.tasks.rich_text.blocks import find_blocks, find_margins
+from sparkinfer.tasks.rich_text.elements import LINE_BREAK_TAG, find_raw_text, pair_markers
+from sparkinfer.tasks.rich_text.inline import find_inline
+from sparkinfer.tasks.rich_text.keep import UserTerms
+from sparkinfer.tasks.rich_text.literals import find_literals
+from sparkinfer.tasks.rich_text.marks import Kind, Mark, View, has_letter, merge, overwrite
+from sparkinfer.tasks.rich_text.sentence import Part, Sentence
+from sparkinfer.tasks.rich_text.vocabulary import Vocabulary
+from sparkinfer.tasks.sentences import split_evenly, split_lines
+
+_PARAGRAPH = "\u2029"
+_SHOWN = {
+    Kind.BREAK: _PARAGRAPH,
+    Kind.KEPT: "X",
+    **dict.fromkeys([Kind.OPEN, Kind.CLOSE], ""),
+    **dict.fromkeys([Kind.WRAP, Kind.SPACE, Kind.DECORATION], " "),
+}
+_NEXT_WORD = re.compile(r" +(\w+)")
+_MOST_MARKS = 40
+"""In one sentence. No model copies so many stand-ins, and each phrase with markers costs a translation."""
+
+
+class Document:
+    def __init__(self, text: str, vocabulary: Vocabulary, terms: UserTerms) -> None:
+        self.text = text
+        markup = _find_markup(text)
+        layout, self._wraps = _find_layout(text, markup)
+        unwrapped = overwrite(text, self._wraps, lambda _: " ")
+        # A path may hold what markdown takes for an escape, and a link an entity.
+        hidden = [mark for mark in markup if text[mark.start] not in "\\&" or mark.kind is Kind.SPACE]
+        literals = merge(find_literals(overwrite(text, hidden, lambda _: " ")))
+        marks = merge(
+            [*markup, *literals, *vocabulary.find_control_tokens(text), *terms.find(text, unwrapped), *layout]
+        )
+        unknown = vocabulary.find_unknown(overwrite(text, marks, lambda mark: _as_character(mark, vocabulary)))
+        marks = merge([*unknown, *marks]) if unknown else marks
+        self._marks = _join_neighbours(text, marks)
+        self._is_html = any(text[mark.start] in "<&" and mark.kind is not Kind.KEPT for mark in markup)
+        self._view = View(text, self._marks, lambda mark: _SHOWN.get(mark.kind, mark.reads_as))
+
+    def sentences(self, language: str) -> Iterator[tuple[Span, Sentence]]:
+        """Those with something to translate, each with the span to pass to `split`."""
+        return self._sentences(split_lines(self._view.text, language))
+
+    def split(self, span: Span, parts: int) -> Iterator[tuple[Span, Sentence]]:
+        return self._sentences(split_evenly(self._view.text, span, parts))
+
+    def _sentences(self, spans: list[Span]) -> Iterator[tuple[Span, Sentence]]:
+        for span in spans:
+            start, end = self._view.source_span(span)
+            first, last = (bisect_left(self._marks, (offset,)) for offset in (start, end))
+            if not has_letter(self._view.text, *span):
+                continue
+            count = sum(mark.kind not in (Kind.WRAP, Kind.SPELLING) for mark in self._marks[first:last])
+            if count > _MOST_MARKS and span[1] - span[0] > 1:
+                yield from self.split(span, count // _MOST_MARKS + 1)
+                continue
+            sentence = self._sentence(start, end, first, last)
+            if any(has_letter(part.reads_as) for part in sentence.parts if part.kind in (Kind.PROSE, Kind.SPELLING)):
+                yield span, sentence
+
+    def _sentence(self, start: int, end: int, first: int, last: int) -> Sentence:
+        """With the markers at its edges whose partners are inside it."""
+        marks, depth, lowest = self._marks, 0, 0
+        for mark in marks[first:last]:
+            depth += (mark.kind is Kind.OPEN) - (mark.kind is Kind.CLOSE)
+            lowest = min(lowest, depth)
+        for _ in range(-lowest):
+            if first and marks[first - 1].kind is Kind.OPEN and marks[first - 1].end == start:
+                first -= 1
+                start = marks[first].start
+        for _ in range(depth - lowest):
+            if last < len(marks) and marks[last].kind is Kind.CLOSE and marks[last].start == end:
+                end = marks[last].end
+                last += 1
+        parts, done = [], start
+        for mark in marks[first:last]:
+            parts += [Part.prose(self.text[done : mark.start]), self._part(mark)]
+            done = mark.end
+        parts.append(Part.prose(self.text[done:end]))
+        return Sentence((start, end), [part for part in parts if part.written], self._entities(parts))
+
+    def _entities(self, parts: list[Part]) -> dict[int, str]:
+        """Those that the sentence uses. In HTML, the model's words may not open a tag or an entity either."""
+        if not self._is_html:
+            return {}
+        prose = "".join(part.written for part in parts if part.kind is Kind.PROSE)
+        escapes = {character: html.escape(character) for character in "<&" if character not in prose}
+        used = {part.reads_as: part.written for part in parts if part.kind is Kind.SPELLING and part.written[0] == "&"}
+        return {ord(character): entity for character, entity in (escapes | used).items() if len(character) == 1}
+
+    def _part(self, mark: Mark) -> Part:
+        if mark.kind is Kind.WRAP:
+            return Part.prose(" ")
+        # A term that a wrap has split is written on one line, like its sentence.
+        first, last = (bisect_left(self._wraps, (offset,)) for offset in (mark.start, mark.end))
+        wraps = [wrap for wrap in self._wraps[first:last] if wrap.end <= mark.end]
+        edges = [mark.start, *(offset for wrap in wraps for offset in wrap[:2]), mark.end]
+        written = " ".join(self.text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+        return Part(mark.kind, written, " " if mark.kind is Kind.SPACE else mark.reads_as)
+
+
+def _find_markup(text: str) -> list[Mark]:
+    blocks, link_labels = find_blocks(text)
+    opaque = merge(mark for mark in blocks if text[mark.start : mark.end] != "|")
+    opaque = merge([*opaque, *find_raw_text(overwrite(text, opaque, lambda _: " "))])
+    # A comment or a template's tag may stand inside a tag, which has to stay one.
+    shown = overwrite(text, opaque, lambda mark: "\n" if mark.kind is Kind.BREAK else "x")
+    alone, markers = find_inline(shown, link_labels)
+    return merge([*blocks, *opaque, *alone, *pair_markers(text, markers)])
+
+
+def _find_layout(text: str, markup: list[Mark]) -> tuple[list[Mark], list[Mark]]:
+    """The marks of margins, gaps and wraps; and the wraps alone."""
+
+    def show(mark: Mark) -> str:
+        if mark.kind is Kind.BREAK:
+            return "\n" if LINE_BREAK_TAG.match(text, mark.start) else _PARAGRAPH
+        return "code" if mark.kind is Kind.KEPT else mark.reads_as
+
+    view, wraps, spaces = View(text, markup, show), [], []
+    for span in find_wraps(view.text):
+        start, end = view.source_span(span)
+        inside = markup[bisect_left(markup, (start,)) : bisect_left(markup, (end,))]
+        spaces += [mark._replace(kind=Kind.SPACE) for mark in inside if mark.kind is Kind.BREAK]
+        edges = [start, *(offset for mark in inside for offset in mark[:2]), end]
+        wraps += [Mark(a, b, Kind.WRAP) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b]
+    for space in spaces:
+        markup[bisect_left(markup, (space.start,))] = space
+    return [*wraps, *find_margins(overwrite(text, merge([*markup, *wraps]), lambda _: "\0"))], wraps
+
+
+def _as_character(mark: Mark, vocabulary: Vocabulary) -> str:
+    """An entity may be a letter of a name, or a symbol, that the model lacks."""
+    is_entity = len(mark.reads_as) == 1 and mark.kind is not Kind.SPACE
+    return mark.reads_as if is_entity and (mark.reads_as.isalpha() or vocabulary.lacks(mark.reads_as)) else "\n"
+
+
+def _join_neighbours(text: str, marks: list[Mark]) -> list[Mark]:
+    """Spans that touch share a stand-in. An emoji may end a sentence, and so may one link of a menu."""
+    joined: list[Mark] = []
+    for mark in marks:
+        last = joined[-1] if joined else None
+        if last and last.kind is mark.kind and mark.kind in (Kind.KEPT, Kind.DECORATION):
+            is_next = last.end == mark.start or (mark.kind is Kind.DECORATION and text[last.end : mark.start] == " ")
+            if is_next:
+                mark = mark._replace(start=joined.pop().start)
+        joined.append(mark)
+    for i, mark in enumerate(joined):
+        if mark.kind is Kind.DECORATION and (word := _NEXT_WORD.match(text, mark.end)) and opens_sentence(word[1]):
+            joined[i] = mark._replace(kind=Kind.BREAK)
+    return _separate_items(text, joined)
+
+
+def _separate_items(text: str, marks: list[Mark]) -> list[Mark]:
+    """Elements side by side with no prose around them, as in <a>Home</a> <a>Help</a>, are not one sentence."""
+    opened: list[tuple[int, bool]] = []
+    at_start, done = True, 0
+    for i, (mark, following) in enumerate(pairwise(marks)):
+        if before := text[done : mark.start].rstrip(" "):
+            at_start = before[-1] in "\r\n" or (at_start and not has_letter(before))
+        done = mark.end
+        if mark.kind is Kind.BREAK:
+            at_start = True
+        elif mark.kind is Kind.OPEN:
+            opened.append((i, at_start))
+        elif mark.kind is Kind.CLOSE and opened:
+            opening, began_line = opened.pop()
+            if not (began_line and following.kind is Kind.OPEN):
+                continue
+            gap = text[mark.end : following.start]
+            edges = text[mark.start - 1] + gap + text[following.end : following.end + 1]
+            if not has_letter(gap) and not (" " in edges and (edges[-1].islower() or edges[-1] == " ")):
+                marks[opening], marks[i] = (marks[k]._replace(kind=Kind.BREAK) for k in (opening, i))
+                at_start = True
+    return marks

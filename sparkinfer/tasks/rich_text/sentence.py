@@ -1,0 +1,170 @@
+"""One sentence: how it is shown to the model, and how its markup goes back into the translation."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from typing import NamedTuple
+
+import regex
+
+from sparkinfer.tasks.lines import Span
+from sparkinfer.tasks.rich_text.marks import WORD_CHARACTER, Kind, is_word_character
+
+PROTECTED = (Kind.KEPT, Kind.DECORATION, Kind.CHECKED)
+
+_TOKEN = regex.compile(rf"{WORD_CHARACTER}+|\s+|\X", regex.V1)
+_POSITIONAL = regex.compile(r"%[^(\d%]|%\d++(?!\$)|\{(?::.*)?\}|<|\[/?[a-z]|[*_~\[\]]+$|\]\(")
+"""These are told apart by their order alone: %s, {}, a tag without a partner."""
+
+
+class Part(NamedTuple):
+    kind: Kind
+    written: str
+    reads_as: str
+
+    @classmethod
+    def prose(cls, text: str) -> "Part":
+        return cls(Kind.PROSE, text, text)
+
+
+class Sentence(NamedTuple):
+    span: Span
+    parts: list[Part]
+    entities: dict[int, str]
+    """How the translation's characters are to be written, for `str.translate`."""
+
+
+class StandIn(NamedTuple):
+    name: str
+    written: str
+    touches_before: bool
+    touches_after: bool
+    """Whether it touches a word. The model is shown a space there, which is taken out again."""
+
+
+@dataclass
+class Phrase:
+    """Words between two markers. A marker is empty if it stands outside the sentence."""
+
+    opening: str
+    start: int
+    closing: str = ""
+    end: int = 0
+    """With `start`, its place in the source."""
+    inner: list["Phrase"] = field(default_factory=list)
+    found: Span | None = None
+    """Its place among the translation's tokens."""
+
+
+def tokenize(text: str) -> list[str]:
+    """Words, spaces and single other characters."""
+    return _TOKEN.findall(text)
+
+
+class Source:
+    """What the model is shown of a sentence: no markers, and a stand-in for each protected span."""
+
+    def __init__(self, sentence: Sentence, pattern: str, shows_checked: bool) -> None:
+        """`pattern` makes a stand-in's name from its number."""
+        self._entities = sentence.entities
+        self.stand_ins: list[StandIn] = []
+        self.phrases: list[Phrase] = []
+        self._spaces: list[tuple[int, str]] = []
+        self.text = ""
+        parts = sentence.parts
+        prose = "".join(part.reads_as for part in parts)
+        names = (name for number in count(1) if (name := pattern.format(number)) not in prose)
+        opened: list[Phrase] = []
+        for i, part in enumerate(parts):
+            if part.kind is Kind.CHECKED and shows_checked:
+                self.stand_ins.append(StandIn(part.reads_as, part.written, False, False))
+                self.text += part.reads_as
+            elif part.kind in PROTECTED:
+                self._add_stand_in(next(names), part, parts[i + 1 :])
+            elif part.kind is Kind.OPEN:
+                opened.append(Phrase(part.written, len(self.text)))
+            elif part.kind is Kind.CLOSE:
+                self._close(opened, part.written)
+            else:
+                if part.kind is Kind.SPACE:
+                    self._spaces.append((len(self.text), part.written))
+                self.text += part.reads_as.lstrip(" ") if self.text.endswith(" ") else part.reads_as
+        while opened:
+            self._close(opened, "")
+
+    def _add_stand_in(self, name: str, part: Part, later: list[Part]) -> None:
+        following = next((p for p in later if p.kind not in (Kind.OPEN, Kind.CLOSE)), Part.prose(""))
+        before = bool(is_word_character(self.text[-1:]))
+        after = following.kind not in PROTECTED and bool(is_word_character(following.reads_as[:1]))
+        self.stand_ins.append(StandIn(name, part.written, before, after))
+        self.text += " " * before + name + " " * after
+
+    def _close(self, opened: list[Phrase], marker: str) -> None:
+        if opened:
+            phrase = opened.pop()
+        else:
+            phrase, self.phrases = Phrase("", 0, inner=self.phrases), []
+        phrase.closing, phrase.end = marker, len(self.text)
+        (opened[-1].inner if opened else self.phrases).append(phrase)
+
+    def read(self, translation: str) -> list[str] | None:
+        """The translation's tokens, if each stand-in came back once, and in order where that matters."""
+        names = [stand_in.name for stand_in in self.stand_ins]
+        if not names:
+            return tokenize(translation)
+        either = "|".join(regex.escape(name) + r"(?!\d)" * name[-1].isalnum() for name in sorted(set(names))[::-1])
+        pieces = regex.split(f"({either})", translation)
+        ordered = [stand_in.name for stand_in in self.stand_ins if _POSITIONAL.match(stand_in.written)]
+        if Counter(pieces[1::2]) != Counter(names) or [name for name in pieces[1::2] if name in ordered] != ordered:
+            return None
+        return [token for i, piece in enumerate(pieces) for token in ([piece] if i % 2 else tokenize(piece))]
+
+    def write(self, tokens: list[str], in_capitals: list[Span]) -> str:
+        """The translation with everything put back. Each phrase has been found in it."""
+        waiting: dict[str, list[StandIn]] = {}
+        for stand_in in reversed(self.stand_ins):
+            waiting.setdefault(stand_in.name, []).append(stand_in)
+        upper = {i for start, end in in_capitals for i in range(start, end)}
+        written = [(word.upper() if i in upper else word).translate(self._entities) for i, word in enumerate(tokens)]
+        for i, token in enumerate(tokens):
+            if waiting.get(token):
+                stand_in = waiting[token].pop()
+                written[i] = stand_in.written
+                for touches, beside in ((stand_in.touches_before, i - 1), (stand_in.touches_after, i + 1)):
+                    if touches and 0 <= beside < len(tokens) and tokens[beside].isspace():
+                        written[beside] = ""
+        left_over = self._put_back_spaces(tokens, written)
+        for phrase in _innermost_first(self.phrases):
+            assert phrase.found
+            start, end = phrase.found
+            written[start] = phrase.opening + written[start]
+            written[end - 1] += phrase.closing
+        return "".join(written) + left_over
+
+    def _put_back_spaces(self, tokens: list[str], written: list[str]) -> str:
+        """Each goes beside a word that it stood beside, or else about as far into the sentence."""
+        free = [i for i, token in enumerate(written) if token == " " and 0 < i < len(tokens) - 1]
+        left_over, previous = "", None
+        for offset, space in self._spaces:
+            before, after = tokenize(self.text[:offset].rstrip())[-1:], tokenize(self.text[offset:].lstrip())[:1]
+            if previous and not self.text[previous[0] : offset].strip():
+                written[previous[1]] += space
+            elif free:
+                expected = offset / len(self.text) * len(tokens)
+                costs = {
+                    i: abs(i - expected) - len(tokens) * (([tokens[i - 1]] == before) + ([tokens[i + 1]] == after))
+                    for i in free
+                }
+                place = min(free, key=costs.__getitem__)
+                free.remove(place)
+                written[place], previous = space, (offset, place)
+            else:
+                left_over += space
+        return left_over
+
+
+def _innermost_first(phrases: list[Phrase]) -> Iterator[Phrase]:
+    for phrase in phrases:
+        yield from _innermost_first(phrase.inner)
+        yield phrase

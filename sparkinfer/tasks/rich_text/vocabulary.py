@@ -1,0 +1,80 @@
+"""What one model's tokenizer would lose or misread in a text."""
+
+import unicodedata
+from collections.abc import Iterator
+from functools import lru_cache
+
+import regex
+
+from sparkinfer.models.card import TokenizerCard
+from sparkinfer.models.tokenizer import Tokenizer
+from sparkinfer.tasks.base import has_content
+from sparkinfer.tasks.rich_text.marks import WORD_CHARACTER, Kind, Mark
+
+# A character with its accents. Unlike \X, it takes linear time on any text.
+_CHARACTER = r"\P{M}\p{M}*+|\p{M}++"
+_CHARACTERS = regex.compile(_CHARACTER)
+_WORDS = regex.compile(
+    rf"(?P<number>\d++(?:[.,]\d++)*+(?!{WORD_CHARACTER}))|{WORD_CHARACTER}++|(?P<space> ++)|{_CHARACTER}", regex.V1
+)
+_PLAINER = {**dict.fromkeys("´`ʼ’", "'"), **dict.fromkeys("‐‑", "-")}
+"""What these mean between two letters."""
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Tokenizer, card: TokenizerCard) -> None:
+        self._tokenizer, self._unknown = tokenizer, card.unknown_id
+        spellings = sorted(card.control_tokens, key=len, reverse=True)
+        self._controls = regex.compile(r"\L<spellings>", spellings=spellings) if spellings else None
+        self.lacks = lru_cache(1 << 16)(self._lacks)
+        self.count_tokens = lru_cache(1 << 14)(lambda word: len(tokenizer.encode([word]).ids))
+
+    def find_control_tokens(self, text: str) -> Iterator[Mark]:
+        if self._controls:
+            yield from (Mark(*found.span(), Kind.KEPT) for found in self._controls.finditer(text))
+
+    def find_unknown(self, text: str) -> list[Mark]:
+        """The words and symbols with a character that the model lacks. A symbol or a unit takes its number along."""
+        lacking = set(filter(self.lacks, set(text if text.isascii() else _CHARACTERS.findall(text))))
+        if not lacking:
+            return []
+        marks: list[Mark] = []
+        operand: tuple[int, int] | None = None
+        takes_number = False
+        for word in _WORDS.finditer(text):
+            (start, end), written = word.span(), word[0]
+            if word["space"]:
+                continue
+            follows = marks and marks[-1].kind is Kind.KEPT and text[marks[-1].end : start][:2] in ("", " ")
+            if lacking.isdisjoint(_CHARACTERS.findall(written)):
+                # The x and the n of x^n are no words either.
+                is_short = len(written) == 1 and written.isalpha()
+                if follows and takes_number and (word["number"] or (is_short and marks[-1].end == start)):
+                    marks[-1] = marks[-1]._replace(end=end)
+                operand = (start, end + bool(word["number"])) if word["number"] or is_short else None
+                takes_number = False
+            elif not has_content(written):
+                marks.append(Mark(start, end, Kind.SPELLING, ""))
+            elif written in _PLAINER and text[start - 1 : start].isalpha() and text[end : end + 1].isalpha():
+                marks.append(Mark(start, end, Kind.SPELLING, _PLAINER[written]))
+            else:
+                takes_number = not written.isalpha()
+                if operand and operand[1] >= start and not written.istitle():
+                    start = operand[0]
+                    follows = marks and marks[-1].kind is Kind.KEPT and marks[-1].end > start
+                marks.append(Mark(marks.pop().start if follows else start, end, Kind.KEPT))
+                operand = None
+        return marks
+
+    def _lacks(self, character: str) -> bool:
+        """Also if it reads the character as another one with another meaning, as 10² becomes 102."""
+        if character.isspace():
+            return False
+        ids = self._tokenizer.encode([character]).tolist()[0]
+        if self._unknown in ids:
+            return True
+        is_symbol = unicodedata.category(character[0]) in ("No", "So", "Sk", "Lm") or character == "µ"
+        is_folded = is_symbol and unicodedata.normalize("NFKC", character) != character
+        if is_folded:
+            return character not in self._tokenizer.decode([ids])[0]
+        return not ids and bool(has_content(character))

@@ -1,47 +1,65 @@
 """Named entities, with offsets into the whole text."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from sparkinfer.errors import ModelError, OptionError
 from sparkinfer.models.prepared import Model
-from sparkinfer.options import Options, check_value
+from sparkinfer.options import Options, check_value, suggest
 from sparkinfer.sequences import Array, Sequences, ranges
+from sparkinfer.tasks.accents import Composed
 from sparkinfer.tasks.base import Columns, Encoded, Task, lead, list_array, softmax
-from sparkinfer.tasks.windows import Windows, assemble, first_windows
+from sparkinfer.tasks.entity_labels import plain_name, read_tags
+from sparkinfer.tasks.name_wraps import unwrap_names
+from sparkinfer.tasks.passages import line_numbers, passages
+from sparkinfer.tasks.windows import Windows, assemble
 from sparkinfer.tasks.words import Words, find_words
 
 Aggregation = Literal["first", "average", "max", "simple", "none"]
 
-_ENTITY = pa.struct(
-    [
-        ("word", pa.string()),
-        ("entity_group", pa.string()),
-        ("score", pa.float32()),
-        ("start", pa.int32()),
-        ("end", pa.int32()),
-    ]
-)
+_FIELDS = [
+    ("word", pa.string()),
+    ("entity_group", pa.string()),
+    ("score", pa.float32()),
+    ("start", pa.int32()),
+    ("end", pa.int32()),
+]
+_LONGEST_WHOLE = 256
+"""Taggers are trained on sentences. In a longer text they lose accuracy, well before their window ends."""
 
 
 @dataclass(frozen=True)
 class _State:
-    texts: Sequence[str]
+    composed: Composed
     words: Words
+    lines: Array
+    """The line of each token. A wrapped line counts as one."""
     tokens: Array
     """The texts' tokens that get a label."""
     outputs: Array
     """Which of the model's outputs labels each of them."""
 
 
+class Entities(NamedTuple):
+    """Those of several texts, in order."""
+
+    rows: Array
+    groups: Array
+    scores: Array
+    starts: Array
+    ends: Array
+
+
 class Ner(Task[_State]):
     name = "ner"
     head = "token"
-    result_type = pa.list_(_ENTITY)
-    blank = ()
+    blank: object = ()
 
     def __init__(
         self, model: Model, options: Options, aggregation: Aggregation = "first", ignore_labels: Sequence[str] = ("O",)
@@ -49,58 +67,94 @@ class Ner(Task[_State]):
         super().__init__(model, options)
         check_value("aggregation", aggregation, Aggregation)
         self.require_offsets()
-        self.ignored = list(ignore_labels)
         self.aggregation = aggregation
-        labels = self.card.labels
-        tags = [label[2:] if label.startswith(("B-", "I-")) else label for label in labels]
-        self.tags = np.array([tags.index(tag) for tag in tags])
-        self.opens = np.array([aggregation == "none" or label.startswith("B-") for label in labels])
-        self.groups = np.array(labels if aggregation == "none" else [x.split("-", 1)[-1] for x in labels], object)
+        self.ignore_labels = ignore_labels
+        self.longest_whole = options.max_length or _LONGEST_WHOLE
+        # The field is in the type so that `redact` can tell, even from a column's name, that entities may be missing.
+        self.result_type = pa.list_(pa.struct(_FIELDS + [("truncated", pa.bool_())] * (self.long_text == "truncate")))
+        self.tags = read_tags(self.card.labels)
+        groups = [tag.group for tag in self.tags]
+        self.group_ids = np.array([groups.index(group) for group in groups])
+        self.opens = np.array([aggregation == "none" or tag.opens for tag in self.tags])
+        self.closes = np.array([tag.closes for tag in self.tags])
+        self.groups = np.array(self.card.labels if aggregation == "none" else groups, object)
+
+    @cached_property
+    def ignored(self) -> Array:
+        """For each of the model's labels, whether it marks no entity."""
+        names = set(self.ignore_labels)
+        return np.array([not names.isdisjoint({x, tag.group}) for x, tag in zip(self.groups, self.tags, strict=True)])
+
+    @property
+    def labels_every_word(self) -> bool:
+        """A head that was saved without names does not tell which label is for no entity."""
+        return not self.ignored.any() and all(re.fullmatch(r"LABEL_\d+", group) for group in self.groups)
+
+    def refuse_mistakes(self) -> None:
+        if not isinstance(self.ignore_labels, list | tuple):
+            raise OptionError(f"ignore_labels must be a list of labels, such as ['O'], not {self.ignore_labels!r}.")
+        known = {*self.groups, *(tag.group for tag in self.tags)}
+        for label in self.ignore_labels:
+            # The default names "O", which a tagger of parts of speech lacks.
+            if label != "O" and not (isinstance(label, str) and label in known):
+                advice = suggest(plain_name(str(label)), known)
+                raise OptionError(f"ignore_labels has {label!r}, and no entity of this model is labelled so. {advice}")
+        if self.ignore_labels and self.labels_every_word:
+            raise ModelError(
+                "This model's labels are only numbered (LABEL_0, ...), so every word would be an entity. Set id2label "
+                "in its config.json, or name the label for no entity, as in ignore_labels=['LABEL_0']."
+            )
 
     def encode(self, columns: Columns) -> Encoded[_State]:
-        template, tokenizer = self.card.tokenizer.single, self.model.tokenizer
-        words, room = find_words(tokenizer, columns[0]), self.room(template)
+        template, composed = self.card.tokenizer.single, Composed(columns[0])
+        words, room = find_words(self.model.tokenizer, composed.texts), self.room(template)
         cut = self.cut_rows(words.tokens.lengths, room)
-        if self.long_text == "window":
-            windows, skipped, kept = overlapping_windows(words.tokens, words.begins_word, room)
-        else:
-            windows = first_windows(words.tokens, room)
-            skipped, kept = windows.offsets, windows.lengths
+        unwrapped = list(map(unwrap_names, composed.texts))
+        longest = min(room, self.longest_whole - template.size)
+        rows, firsts, lengths = passages(unwrapped, words, np.where(cut, room, words.tokens.lengths), longest)
+        read = ranges(firsts, lengths)
+        windows, skipped, kept = overlapping_windows(
+            Sequences(words.tokens.ids[read], lengths), words.begins_word[read], longest
+        )
         sequences = assemble(template, windows)
-        tokens = ranges(windows.starts + skipped, kept)
-        outputs = ranges(sequences.starts + len(template.specials[0]) + skipped, kept)
-        return Encoded(sequences, windows.rows, cut, _State(columns[0], words, tokens, outputs))
+        labelling = ranges(sequences.starts + len(template.specials[0]) + skipped, kept)
+        state = _State(composed, words, line_numbers(unwrapped, words), read, labelling)
+        return Encoded(sequences, rows[windows.rows], cut, state)
 
     def decode(self, encoded: Encoded[_State], outputs: Array) -> pa.Array:
-        state, words = encoded.state, encoded.state.words
-        tokens, chosen = state.tokens, state.outputs
+        texts, found = encoded.state.composed.given, self.find_entities(encoded.state, outputs)
+        spans = zip(found.rows.tolist(), found.starts.tolist(), found.ends.tolist(), strict=True)
+        words = [texts[row][start:end] for row, start, end in spans]
+        columns = [words, found.groups, found.scores, found.starts, found.ends, encoded.cut[found.rows]]
+        fields = list(self.result_type.value_type)
+        arrays = [pa.array(values, field.type) for values, field in zip(columns, fields, strict=False)]
+        return list_array(pa.StructArray.from_arrays(arrays, fields=fields), np.bincount(found.rows, None, len(texts)))
+
+    def find_entities(self, state: _State, outputs: Array) -> Entities:
+        words, tokens, chosen = state.words, state.tokens, state.outputs
         by_word = self.aggregation not in ("simple", "none")
         if by_word:
             tokens, chosen = tokens[words.in_word[tokens]], chosen[words.in_word[tokens]]
         if not len(tokens):
-            return pa.array([[]] * len(state.texts), self.result_type)
-        rows = np.arange(len(state.texts)).repeat(words.tokens.lengths)[tokens]
-        new_row = np.diff(rows, prepend=-1) != 0
+            return Entities(tokens, tokens.astype(object), tokens.astype(np.float32), tokens, tokens)
+        rows = np.arange(len(words.tokens)).repeat(words.tokens.lengths)[tokens]
+        new_line = np.diff(state.lines[tokens], prepend=-1) != 0
 
         # A unit is what gets one label: a word, or a token.
-        units = np.flatnonzero(words.begins_word[tokens] | new_row) if by_word else np.arange(len(tokens))
+        units = np.flatnonzero(words.begins_word[tokens] | new_line) if by_word else np.arange(len(tokens))
         probabilities = self._unit_probabilities(softmax(outputs[chosen]), units)
         labels = probabilities.argmax(axis=1)
-        firsts = np.flatnonzero(self.opens[labels] | new_row[units] | (np.diff(self.tags[labels], prepend=-1) != 0))
+        new_group = np.diff(self.group_ids[labels], prepend=-1) != 0
+        firsts = np.flatnonzero(self.opens[labels] | np.roll(self.closes[labels], 1) | new_group | new_line[units])
         scores = np.add.reduceat(probabilities.max(axis=1), firsts) / np.diff(firsts, append=len(units))
 
         solid = words.ends[tokens] > words.starts[tokens]
         starts = np.minimum.reduceat(np.where(solid, words.starts[tokens], np.iinfo(np.int32).max), units[firsts])
         ends = np.maximum.reduceat(np.where(solid, words.ends[tokens], 0), units[firsts])
-        groups = self.groups[labels[firsts]]
-        found = ~np.isin(groups, self.ignored) & (starts < ends)
-        rows, starts, ends = rows[units[firsts]][found], starts[found], ends[found]
-        spans = zip(rows.tolist(), starts.tolist(), ends.tolist(), strict=True)
-        fields = [[state.texts[row][s:e] for row, s, e in spans], groups[found], scores[found], starts, ends]
-        entities = pa.StructArray.from_arrays(
-            [pa.array(values, field.type) for values, field in zip(fields, _ENTITY, strict=True)], fields=list(_ENTITY)
-        )
-        return list_array(entities, np.bincount(rows, minlength=len(state.texts)))
+        rows, labels = rows[units[firsts]], labels[firsts]
+        starts, ends = (state.composed.original_offsets(rows, offsets) for offsets in (starts, ends))
+        found = ~self.ignored[labels] & (starts < ends)
+        return Entities(rows[found], self.groups[labels[found]], scores[found], starts[found], ends[found])
 
     def margins(self, encoded: Encoded[_State], outputs: Array) -> Array:
         state, sequences = encoded.state, encoded.sequences

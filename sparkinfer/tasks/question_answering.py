@@ -1,6 +1,5 @@
 """Extractive question answering, as the pipeline of transformers 4.57 does it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from sparkinfer.models.prepared import Model
 from sparkinfer.options import Options, check_positive, check_value
 from sparkinfer.sequences import Array, ranges
+from sparkinfer.tasks.accents import Composed
 from sparkinfer.tasks.base import Columns, Encoded, Task, softmax
 from sparkinfer.tasks.windows import Windows, assemble, first_windows
 from sparkinfer.tasks.words import Words, find_words
@@ -22,7 +22,7 @@ _CANDIDATES = 12
 
 @dataclass(frozen=True)
 class _State:
-    contexts: Sequence[str]
+    contexts: Composed
     words: Words
     windows: Windows
     firsts: Array
@@ -51,7 +51,8 @@ class QuestionAnswering(Task[_State]):
 
     def encode(self, columns: Columns) -> Encoded[_State]:
         template, room = self.pair_template, self.room(self.pair_template)
-        questions, words = (self.model.tokenizer.encode(columns[0]), find_words(self.model.tokenizer, columns[1]))
+        questions, contexts = self.model.tokenizer.encode(Composed(columns[0]).texts), Composed(columns[1])
+        words = find_words(self.model.tokenizer, contexts.texts)
         lengths = words.tokens.lengths
         # A question is cut only where it would leave the context less than a quarter of the window.
         asked = first_windows(questions, room - np.minimum(lengths, max(room // 4, 1)))
@@ -65,12 +66,14 @@ class QuestionAnswering(Task[_State]):
         windows = Windows(words.tokens, rows, offsets, np.minimum(lengths[rows] - offsets, rooms[rows]))
         sequences = assemble(template, Windows(questions, rows, offsets * 0, asked.lengths[rows]), windows)
         firsts = sequences.starts + len(template.specials[0] + template.specials[1]) + asked.lengths[rows]
-        return Encoded(sequences, rows, cut, _State(columns[1], words, windows, firsts))
+        return Encoded(sequences, rows, cut, _State(contexts, words, windows, firsts))
 
     def decode(self, encoded: Encoded[_State], outputs: Array) -> pa.Array:
         state = encoded.state
-        starts, ends = _word_bounds(state.words)
-        found: list[dict[str, dict[str, Any]]] = [{} for _ in state.contexts]
+        contexts = state.contexts.given
+        rows = np.arange(len(contexts)).repeat(state.words.tokens.lengths)
+        starts, ends = (state.contexts.original_offsets(rows, offsets) for offsets in _word_bounds(state.words))
+        found: list[dict[str, dict[str, Any]]] = [{} for _ in contexts]
         unanswered = np.ones(len(found))
         places = (state.windows.rows, state.windows.starts, state.windows.lengths, state.firsts)
         for row, token, length, first, leading in zip(*places, encoded.sequences.starts, strict=True):
@@ -80,7 +83,7 @@ class QuestionAnswering(Task[_State]):
             unanswered[row] = min(unanswered[row], probabilities[:, 0].prod())
             for a, b, score in self._best_spans(*probabilities[:, 1:]):
                 start, end = int(starts[token + a]), int(ends[token + b])
-                if text := state.contexts[row][start:end]:
+                if text := contexts[row][start:end]:
                     new = {"answer": text, "score": 0.0, "start": start, "end": end}
                     found[row].setdefault(text.lower(), new)["score"] += score
         if self.may_be_unanswered:

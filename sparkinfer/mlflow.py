@@ -16,6 +16,7 @@ from pyspark import TaskContext
 from sparkinfer.errors import OptionError
 from sparkinfer.models.filesystem import node_folder
 from sparkinfer.models.registry import LOADER
+from sparkinfer.options import OnError
 from sparkinfer.runner import saving
 from sparkinfer.runner.job import Job
 from sparkinfer.runner.rows import result_type
@@ -81,15 +82,27 @@ class _Model:
         results = runner.run(*columns)
         values = results.to_pylist()
         if TaskContext.get():
+            for row, inputs in enumerate(zip(*columns, strict=True)):
+                if None not in inputs:
+                    values[row] = _with_failure_shown(values[row], runner.task.result_type, self._job.options.on_error)
             values = [_without_null_arrays(value, results.type) for value in values]
         return pd.DataFrame({_RESULT: pd.Series(values, model_input.index, dtype=object)})
+
+
+def _with_failure_shown(value: Any, kind: pa.DataType, on_error: OnError) -> Any:
+    """A list that failed gets one item of nulls. Left empty, it would say that the text has no entities to mask."""
+    if on_error == "report":
+        return value | {"result": _with_failure_shown(value["result"], kind, "null")}
+    return [None] if value is None and pa.types.is_list(kind) and pa.types.is_struct(kind.value_type) else value
 
 
 def _without_null_arrays(value: Any, kind: pa.DataType) -> Any:
     """`spark_udf` fails the whole job on a null struct, and on a null array of structs or of arrays."""
     if pa.types.is_struct(kind):
         return {field.name: _without_null_arrays((value or {}).get(field.name), field.type) for field in kind}
-    return [] if value is None and pa.types.is_list(kind) and pa.types.is_nested(kind.value_type) else value
+    if pa.types.is_list(kind) and pa.types.is_nested(kind.value_type):
+        return [_without_null_arrays(None, kind.value_type) if item is None else item for item in value or []]
+    return value
 
 
 def _load_pyfunc(data_path: str) -> _Model:

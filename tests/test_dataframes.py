@@ -1,10 +1,13 @@
 """The functions that take DataFrames and columns."""
 
+import mlflow
 import pytest
 from pyspark.sql import functions as F
 
-from sparkinfer import OptionError, metrics, ner_udf, rebalance, redact, show_entities, with_inference
+from sparkinfer import OptionError, chunk_udf, metrics, ner_udf, rebalance, redact, show_entities, with_inference
+from sparkinfer.mlflow import log_model
 from tests.helpers import collected
+from tests.test_saving import store  # noqa: F401
 from tests.tiny import SENTENCES
 
 ENTITIES = "array<struct<word string, entity_group string, score float, start int, end int>>"
@@ -64,6 +67,61 @@ def test_redact_takes_the_udfs_result_directly(spark, encoder):
     for e in collected(frame.select(udf("text")))[0][::-1]:
         expected = f"{expected[: e['start']]}[{e['entity_group']}]{expected[e['end'] :]}"
     assert collected(frame.select(redact("text", udf("text")))) == [expected] != [SENTENCES[2]]
+
+
+@pytest.mark.parametrize("labels", [["per"], "PER,LOC", ["PERSON"], ["B-PER"], ("Per",)])
+def test_redact_reads_labels_in_any_spelling(spark, labels):
+    found = [("Ann", "B-PER", 1.0, 0, 3), ("Bo", "per", 1.0, 4, 6), ("IBM", "ORG", 1.0, 7, 10)]
+    frame = spark.createDataFrame([("Ann Bo IBM", found)], f"t string, e {ENTITIES}")
+    assert collected(frame.select(redact("t", "e", labels))) == ["[B-PER] [per] IBM"]
+
+
+@pytest.mark.usefixtures("spark")
+def test_redact_refuses_what_it_can_tell_would_mask_nothing(encoder):
+    model = encoder("bert", "token")
+    for entities, labels, message in [
+        (ner_udf(model)("text"), ["PERSON"], "Did you mean 'PER'"),
+        (ner_udf(model, "none", ignore_labels=["O", "LOC"])("text"), "per,loc", "No entity is labelled 'LOC'"),
+        (chunk_udf(model)("text"), None, "takes the result of ner_udf"),
+        ("stored", [], "nothing would be masked"),
+    ]:
+        with pytest.raises(OptionError, match=message):
+            redact("text", entities, labels)
+
+
+def test_redact_is_null_where_the_entities_are_not_those_of_the_whole_text(spark, encoder):
+    model, short = encoder("bert", "token"), SENTENCES[2]
+    frame = spark.createDataFrame([(short,), (f"  {short}",), (" ".join(SENTENCES),)], "text string")
+    udf = ner_udf(model)
+    stored = frame.select(
+        "text",
+        udf("text").alias("whole"),
+        udf(F.trim("text")).alias("trimmed"),
+        ner_udf(model, long_text="truncate")("text").alias("cut"),
+        ner_udf(model, long_text="truncate", on_error="report")("text").alias("reported_cut"),
+        ner_udf(model, long_text="error", on_error="report")("text").alias("failed"),
+    ).localCheckpoint()
+    columns = [*stored.columns[1:], "reported_cut.result", "failed.result", udf(F.substring("text", 1, len(short)))]
+    masked = stored.select(*(redact("text", column) for column in columns))
+    assert set(masked.columns) == {"redacted"}
+    whole, trimmed, *long_ones_lost, of_a_part = zip(*masked.collect(), strict=True)
+    assert all("[" in text for text in whole)
+    assert trimmed == (whole[0], None, whole[2])
+    assert long_ones_lost == [(*whole[:2], None)] * 5
+    assert of_a_part == (whole[0], None, None)
+
+
+@pytest.mark.usefixtures("store")
+@pytest.mark.parametrize("on_error", ["null", "report"])
+def test_redact_is_null_for_a_row_that_failed_in_mlflows_spark_udf(spark, encoder, on_error):
+    udf = ner_udf(encoder("bert", "token"), long_text="error", on_error=on_error)
+    tag = mlflow.pyfunc.spark_udf(spark, log_model(udf, f"tagger-{on_error}").model_uri)
+    frame = spark.createDataFrame([(SENTENCES[2],), (" ".join(SENTENCES),), ("",)], "text string")
+    tagged = frame.withColumn("found", tag("text")["result"]).localCheckpoint()
+    short, *rest = collected(tagged.select(redact("text", "found")))
+    assert "[" in short
+    assert rest == [None, ""]
+    assert repr(show_entities(tagged)).splitlines()[1].endswith(" (no result)")
 
 
 def test_show_entities_finds_its_columns_and_escapes_the_text(tagged):

@@ -2,58 +2,119 @@
 
 import html
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from pyspark.sql import Column, DataFrame, functions
+from pyspark.sql import Column, DataFrame, Row, functions
 from pyspark.sql.types import ArrayType, StringType, StructType
 
 from sparkinfer.errors import OptionError
+from sparkinfer.spark.model_udf import job_of
+from sparkinfer.spark.udf import call_of
+from sparkinfer.tasks.entity_labels import POSITIONS, named_groups, refuse_unknown, with_synonyms
+from sparkinfer.tasks.ner import Ner
+
+_ENTITY = "struct<word string, entity_group string, start int, end int, truncated boolean>"
+_REPORT = f"result array<{_ENTITY}>, error string, truncated boolean"
 
 
 def redact(text: Column | str, entities: Column | str, labels: Sequence[str] | str | None = None) -> Column:
-    """The text with each entity replaced by its label in brackets. Null where the entities are null.
+    """The text with each entity replaced by its label in brackets.
+
+    Null where a name might otherwise stay: the row failed or was truncated, or the entities are another text's.
 
     Args:
         text: The column that the entities were found in.
-        entities: The result of `ner_udf`.
-        labels: The entity groups to mask. The default is all.
+        entities: The result of `ner_udf`, under any `on_error`.
+        labels: The entity groups to mask, in any case. The default is all.
     """
     text, entities = (functions.col(c) if isinstance(c, str) else c for c in (text, entities))
-    if labels is not None:
-        wanted = [labels] if isinstance(labels, str) else list(labels)
-        entities = functions.filter(entities, lambda entity: entity["entity_group"].isin(wanted))
+    wanted = None if labels is None else named_groups(labels)
+    if call := call_of(entities):
+        task = job_of(call.udf).task()
+        if not isinstance(task, Ner):
+            raise OptionError(f"redact takes the result of ner_udf, not that of {task.name}_udf.")
+        refuse_unknown(wanted or [], task.groups[~task.ignored])
+        text = functions.when(text == call.columns[0], text)
+    elif wanted:
+        wanted = with_synonyms(wanted)
+    kind, as_json = functions.typeof(entities), functions.to_json(entities)
+    # A column's type is unknown until it meets its DataFrame. Through JSON, one expression reads every form.
+    as_result = functions.concat(functions.lit('{"result":'), as_json, functions.lit("}"))
+    report = functions.when(kind.startswith("array"), as_result).otherwise(as_json)
+    row = functions.struct(
+        functions.split(text, "").alias("characters"),
+        functions.from_json(report, _REPORT).alias("report"),
+        kind.contains("truncated:boolean>>").alias("may_be_cut"),
+    )
+    return _let(row, lambda row: functions.when(_is_complete(row), _masked(row, wanted))).alias("redacted")
+
+
+def _let(value: Column, use: Callable[[Column], Column]) -> Column:
+    """Spark would compute `value` again wherever it is used, but a lambda's argument only once."""
+    return functions.transform(functions.array(value), use)[0]
+
+
+def _is_complete(row: Column) -> Column:
+    """Whether the entities were found in this text, and in all of it."""
+    report, characters = row["report"], row["characters"]
+
+    def is_in_text(entity: Column) -> Column:
+        start, end, word = entity["start"], entity["end"], entity["word"]
+        fits = (start >= 0) & (start < end) & (end <= functions.size(characters)) & entity["entity_group"].isNotNull()
+        # Words may have been left out of a stored column, since they are what is to be hidden.
+        same = word.isNull() | (word == "") | (word == _between(characters, start, end))
+        return functions.when(fits, same).otherwise(False)
+
+    # With no entity to tell, any row of a UDF that truncates may have been cut.
+    first = functions.get(report["result"], 0)
+    is_cut = functions.coalesce(report["truncated"], first["truncated"], row["may_be_cut"])
+    return characters.isNotNull() & report["error"].isNull() & ~is_cut & functions.forall(report["result"], is_in_text)
+
+
+def _masked(row: Column, wanted: list[str] | None) -> Column:
+    characters, entities = row["characters"], row["report"]["result"]
+    if wanted:
+        entities = functions.filter(
+            entities, lambda e: functions.regexp_replace(functions.upper(e["entity_group"]), POSITIONS, "").isin(wanted)
+        )
     starts = functions.transform(
         entities, lambda e: functions.struct(e["start"].alias("start"), e["entity_group"].alias("label"))
     )
     # Starts and ends are sorted apart, so that no gap between them lies within an entity, even where some overlap.
-    row = functions.struct(
-        functions.split(text, "").alias("characters"),
-        functions.array_sort(starts).alias("starts"),
-        functions.concat(functions.array(functions.lit(0)), functions.array_sort(entities["end"])).alias("ends"),
-    )
-    # Within a lambda, each part of the row is computed once, and a character is found without a scan.
-    return functions.transform(functions.array(row), _masked)[0]
+    ends = functions.concat(functions.array(functions.lit(0)), functions.array_sort(entities["end"]))
+
+    def join_gaps_and_labels(starts: Column) -> Column:
+        def gap_and_label(begin: Column, i: Column) -> Column:
+            following = functions.get(starts, i)
+            gap = _between(characters, begin, functions.coalesce(following["start"], functions.size(characters)))
+            label = functions.concat(functions.lit("["), following["label"], functions.lit("]"))
+            return functions.concat_ws("", gap, label)
+
+        return functions.array_join(functions.transform(ends, gap_and_label), "")
+
+    return _let(functions.array_sort(starts), join_gaps_and_labels)
 
 
-def _masked(row: Column) -> Column:
-    def gap_and_label(begin: Column, i: Column) -> Column:
-        following = functions.get(row["starts"], i)
-        end = functions.coalesce(following["start"], functions.size(row["characters"]))
-        gap = functions.transform(functions.sequence(begin, end - 1), lambda at: functions.get(row["characters"], at))
-        label = functions.concat(functions.lit("["), following["label"], functions.lit("]"))
-        return functions.concat_ws("", functions.when(begin < end, gap), label)
+def _between(characters: Column, start: Column, end: Column) -> Column:
+    """`substring` scans from the start of a text, and `slice` copies the whole array, for each piece."""
+    chosen = functions.transform(functions.sequence(start, end - 1), lambda at: functions.get(characters, at))
+    return functions.when(start < end, functions.array_join(chosen, ""))
 
-    pieces = functions.transform(row["ends"], gap_and_label)
-    return functions.when(row["characters"].isNotNull(), functions.array_join(pieces, ""))
+
+class _Row(NamedTuple):
+    text: str | None
+    entities: list[Any]
+    note: str
+    """Why entities may be missing."""
 
 
 @dataclass(frozen=True, repr=False)
 class Highlighted:
     """Shows as HTML in a notebook, and as text with brackets elsewhere."""
 
-    rows: list[tuple[str | None, list[Any] | None]]
+    rows: list[_Row]
 
     def __repr__(self) -> str:
         return "\n".join(
@@ -83,13 +144,27 @@ def show_entities(df: DataFrame, text: str | None = None, entities: str | None =
         raise OptionError(f"Found {len(found)} columns of entities among {df.columns}. Name one with entities=.")
     quoted = [name if name in (text, entities) else "`{}`".format(name.replace("`", "``")) for name in found + texts]
     rows = df.select(*quoted).take(n)
+    results = [_entities_and_note(row[0]) for row in rows]
     for i in sorted(range(1, len(quoted)), key=lambda i: texts[i - 1].lower() != "text"):
-        if all((row[i] or "")[e.start : e.end] == e.word for row in rows for e in row[0] or []):
-            return Highlighted([(row[i], row[0]) for row in rows])
+        shown = [_Row(row[i], *result) for row, result in zip(rows, results, strict=True)]
+        if all((row.text or "")[e.start : e.end] == e.word for row in shown for e in row.entities):
+            return Highlighted(shown)
     raise OptionError(f"None of the columns {texts} is the text that the entities were found in. Select it too.")
 
 
+def _entities_and_note(value: Any) -> tuple[list[Any], str]:
+    report = value.asDict() if isinstance(value, Row) else {"result": value}
+    entities = report["result"]
+    # MLflow's `spark_udf` gives a row that failed one entity of nulls.
+    if entities is None or report.get("error") or any(entity.start is None for entity in entities):
+        return [], " (no result)"
+    is_cut = report.get("truncated") or any(getattr(entity, "truncated", False) for entity in entities)
+    return entities, " (truncated)" if is_cut else ""
+
+
 def _holds_entities(kind: object) -> bool:
+    if isinstance(kind, StructType) and "result" in kind.names:
+        kind = kind["result"].dataType
     return (
         isinstance(kind, ArrayType)
         and isinstance(kind.elementType, StructType)
@@ -97,13 +172,13 @@ def _holds_entities(kind: object) -> bool:
     )
 
 
-def _parts(text: str | None, entities: list[Any] | None) -> Iterator[tuple[str, str | None]]:
+def _parts(text: str | None, entities: list[Any], note: str) -> Iterator[tuple[str, str | None]]:
     at = 0
-    for entity in sorted(entities or [], key=lambda entity: entity.start):
+    for entity in sorted(entities, key=lambda entity: entity.start):
         yield (text or "")[at : entity.start], None
         yield entity.word, entity.entity_group
         at = entity.end
-    yield "null" if text is None else text[at:], None
+    yield "null" if text is None else text[at:] + note, None
 
 
 def _mark(part: str, label: str | None) -> str:

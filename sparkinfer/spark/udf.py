@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import pandas as pd
 import pyarrow as pa
@@ -30,6 +30,16 @@ class ModelUdf(Protocol):
     link: Link
 
     def __call__(self, *columns: Column | str) -> Column: ...
+
+
+class Call(NamedTuple):
+    udf: ModelUdf
+    columns: list[Column]
+
+
+def call_of(column: Column) -> Call | None:
+    """The call whose result `column` is. None for any other expression, and for a column that is only named."""
+    return vars(column).get("_call")
 
 
 def wrap(
@@ -61,7 +71,10 @@ def wrap(
         names = [str(column).removeprefix("Column<'").removesuffix("'>") for column in given]
         sent = prepare(given, names)
         result = make([name[:80] for name in names])(*sent)
-        return result if sent is given else result.alias(f"{name}({', '.join(names)})")
+        if sent is not given:
+            result = result.alias(f"{name}({', '.join(names)})")
+        vars(result)["_call"] = Call(cast(ModelUdf, udf), given)
+        return result
 
     vars(udf).update(attributes)
     return cast(ModelUdf, udf)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from sparkinfer.udfs.generators import generation_udf, summarization_udf, translation_udf
     from sparkinfer.udfs.metrics import metrics
     from sparkinfer.udfs.pipelines import pipeline_udf
+    from sparkinfer.udfs.redaction import redaction_udf
     from sparkinfer.udfs.tensorrt import tensorrt_udf
 
 # Imported on first use, so that the core runs where there is no pyspark.
@@ -40,6 +41,7 @@ _MODULES = {
     "udfs.generators": ("generation_udf", "summarization_udf", "translation_udf"),
     "udfs.metrics": ("metrics",),
     "udfs.pipelines": ("pipeline_udf",),
+    "udfs.redaction": ("redaction_udf",),
     "udfs.tensorrt": ("tensorrt_udf",),
 }
 
@@ -62,6 +64,7 @@ __all__ = [
     "question_answering_udf",
     "rebalance",
     "redact",
+    "redaction_udf",
     "rerank_udf",
     "show_entities",
     "summarization_udf",

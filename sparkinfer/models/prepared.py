@@ -28,7 +28,14 @@ class Model:
         return load_tokenizer(self.folder, self.card.tokenizer, self.trust_remote_code)
 
 
+class _NoModel(Model):
+    def __init__(self) -> None:
+        self.card = Card("tokenizer", {}, window=1, max_positions=None)
+
+
 open_model = lru_cache(maxsize=4)(Model)
+NO_MODEL = _NoModel()
+"""What a task gets that can do without a model, and was given none."""
 
 
 def prepare(source: Source, head: Head, pipeline: str | None, trust_remote_code: bool, cache: Cache) -> Entry:

@@ -42,10 +42,10 @@ class Source:
     """The description that `log_model` stored with it."""
 
 
-def resolve(model: ModelName, keywords: Mapping[str, Any], cache: Cache) -> Source:
+def resolve(model: ModelName | None, keywords: Mapping[str, Any], cache: Cache) -> Source:
     revision, token, tokenizer = (keywords.get(name) for name in ("revision", "token", "tokenizer"))
     if not isinstance(model, str | os.PathLike):
-        if not hasattr(model, "save_pretrained"):
+        if model is None or not hasattr(model, "save_pretrained"):
             raise OptionError(
                 f"model must be a Hub name, a folder, an MLflow URI, a pipeline or a model, not {type(model)}."
             )

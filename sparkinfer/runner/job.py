@@ -3,18 +3,21 @@
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any
 
 from sparkinfer.backends.base import Placement, Setup
 from sparkinfer.backends.choice import choose
 from sparkinfer.logs import log
 from sparkinfer.models.cache import Cache, Entry
-from sparkinfer.models.prepared import open_model, prepare
-from sparkinfer.models.source import ModelName, resolve
+from sparkinfer.models.prepared import NO_MODEL, open_model, prepare
+from sparkinfer.models.source import ModelName, Source, resolve
 from sparkinfer.options import CommonOptions, Default, Device, Options, check_keywords
 from sparkinfer.tasks.base import Task
 from sparkinfer.tasks.carried import carry, restore
 from sparkinfer.tasks.catalogue import TaskType, task_for
+
+NO_SOURCE = Source("no model", None, None, Path)
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Job:
     """The task's attribute of this name, from the driver. It is not saved, so each load works it out anew."""
 
     def task(self) -> Task[Any]:
-        model = open_model(self.files["model"].local(), self.options.trust_remote_code)
+        model = open_model(self.files["model"].local(), self.options.trust_remote_code) if self.files else NO_MODEL
         return self.task_type(model, self.options, **self.arguments, **self.settled)
 
     def setup(self, task: Task[Any], placement: Placement) -> Setup:
@@ -55,22 +58,26 @@ class Job:
         }
 
 
-def plan(task_type: TaskType, model: ModelName, keywords: Mapping[str, Any], **arguments: Any) -> Job:
+def plan(task_type: TaskType, model: ModelName | None, keywords: Mapping[str, Any], **arguments: Any) -> Job:
     """Checks the request, pins and prepares the model, and chooses a backend. It never touches a GPU."""
     return _plan(task_type, model, keywords, arguments, was_saved=False)
 
 
-def plan_saved(task_type: TaskType, model: ModelName, keywords: Mapping[str, Any], **arguments: Any) -> Job:
+def plan_saved(task_type: TaskType, model: ModelName | None, keywords: Mapping[str, Any], **arguments: Any) -> Job:
     """Plans a job that was accepted when it was saved, perhaps by a release that refused less."""
     return _plan(task_type, model, keywords, arguments, was_saved=True)
 
 
 def _plan(
-    task_type: TaskType, model: ModelName, keywords: Mapping[str, Any], arguments: Mapping[str, Any], was_saved: bool
+    task_type: TaskType,
+    model: ModelName | None,
+    keywords: Mapping[str, Any],
+    arguments: Mapping[str, Any],
+    was_saved: bool,
 ) -> Job:
     check_keywords(keywords, task_type.keywords)
     cache = Cache(keywords.get("cache_dir"))
-    source = resolve(model, keywords, cache)
+    source = NO_SOURCE if model is None and task_type.model_is_optional else resolve(model, keywords, cache)
     if source.saved_job.get("task") == task_type.name:
         was_saved |= all(isinstance(value, Default) for value in arguments.values())
     given = restore(task_type, source.saved_job, carry(task_type, source.settings, {**arguments, **keywords}))
@@ -79,6 +86,9 @@ def _plan(
         given["engine"] = os.fspath(given["engine"])
     options = Options(**{f.name: given[f.name] for f in fields(Options) if f.name in given})
     arguments = {name: value for name, value in given.items() if name not in CommonOptions.__annotations__}
+    if task_type.model_is_optional and (source is NO_SOURCE or source.saved_job.get("model") == NO_SOURCE.name):
+        job = Job(task_type, arguments, options, NO_SOURCE.name, None, False, "", {})
+        return replace(job, backend=choose(job.setup(job.task(), Placement()), "", options, cache).backend)
     entry = prepare(source, task_type.head, arguments.get("task"), options.trust_remote_code, cache)
     job = Job(task_type, arguments, options, source.name, source.revision, source.on_hub, "", {"model": entry})
     task = job.task()

@@ -11,7 +11,7 @@ from sparkinfer.errors import ModelError
 from sparkinfer.models.manifest import copy_sealed
 from sparkinfer.models.registry import JOB_FILE, SAVED_MODEL
 from sparkinfer.options import CommonOptions
-from sparkinfer.runner.job import Job, plan_saved
+from sparkinfer.runner.job import NO_SOURCE, Job, plan_saved
 from sparkinfer.tasks.catalogue import BY_NAME
 
 FORMAT = 1
@@ -22,9 +22,9 @@ def save(job: Job, folder: Path, always_weights: bool) -> None:
     saved = {"format": FORMAT, **job.info()}
     del saved["backend"]  # The next machine chooses again.
     folder.mkdir(parents=True, exist_ok=True)
-    if always_weights or not job.on_hub:
+    if job.files and (always_weights or not job.on_hub):
         copy_sealed(job.files["model"].local(), folder / SAVED_MODEL)
-    if not job.on_hub:
+    if job.files and not job.on_hub:
         saved["model"] = saved["revision"] = None
     if USER_FILE in job.files:
         copy_sealed(job.files[USER_FILE].local(), folder / USER_FILE)
@@ -46,4 +46,5 @@ def load(folder: Path, cache_dir: Path | None = None) -> Job:
             keywords["engine"] = engine
     if (folder / SAVED_MODEL).is_dir():
         return plan_saved(BY_NAME[saved["task"]], folder / SAVED_MODEL, keywords, **given)
-    return plan_saved(BY_NAME[saved["task"]], saved["model"], keywords | {"revision": saved["revision"]}, **given)
+    model = None if saved["model"] == NO_SOURCE.name else saved["model"]
+    return plan_saved(BY_NAME[saved["task"]], model, keywords | {"revision": saved["revision"]}, **given)

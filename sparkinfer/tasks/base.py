@@ -54,6 +54,7 @@ class Task(ABC, Generic[State]):
     keywords: ClassVar[type] = CommonOptions
     default_long_text: ClassVar[LongText] = "window"
     truncates_only_right: ClassVar[bool] = True
+    model_is_optional: ClassVar[bool] = False
 
     result_type: pa.DataType
     signatures: tuple[tuple[str, ...], ...] = (("text",),)

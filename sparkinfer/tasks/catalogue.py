@@ -13,6 +13,7 @@ from sparkinfer.tasks.generation import Generation
 from sparkinfer.tasks.ner import Ner
 from sparkinfer.tasks.pipeline import Pipeline
 from sparkinfer.tasks.question_answering import QuestionAnswering
+from sparkinfer.tasks.redaction import Redaction
 from sparkinfer.tasks.rerank import Rerank
 from sparkinfer.tasks.summarization import Summarization
 from sparkinfer.tasks.translation import Translation
@@ -32,7 +33,7 @@ BY_PIPELINE: dict[str, TaskType] = {
     "text-generation": Generation,
     "text2text-generation": Generation,
 }
-_OTHERS: list[TaskType] = [Chunking, Embedding, Pipeline, Rerank]
+_OTHERS: list[TaskType] = [Chunking, Embedding, Pipeline, Redaction, Rerank]
 BY_NAME = {task.name: task for task in [*BY_PIPELINE.values(), *_OTHERS]}
 
 _BY_ARCHITECTURE: dict[str, TaskType] = {

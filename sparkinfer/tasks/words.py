@@ -10,6 +10,9 @@ import numpy as np
 from sparkinfer.models.tokenizer import FastTokenizer, Tokenizer
 from sparkinfer.sequences import Array, Sequences, starts_of
 
+LETTER = r"[[\p{L}\p{N}\p{M}]--[\p{Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]]"
+"""For `regex.V1`: a letter, a digit or an accent, in a script that puts spaces between words."""
+
 _LETTER, _SPACE, _PUNCTUATION, _UNSPACED, _MARK = range(1, 6)
 _UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "HALFWIDTH KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
 _known_kinds = np.zeros(0x110000, np.int8)

@@ -1,0 +1,128 @@
+"""Masks a model's entities, and the personal data that patterns find."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import regex
+
+from sparkinfer.errors import ModelError, OptionError
+from sparkinfer.models.prepared import NO_MODEL, Model
+from sparkinfer.options import Options
+from sparkinfer.sequences import Array, Sequences
+from sparkinfer.tasks.base import Columns, Encoded, Task
+from sparkinfer.tasks.entity_labels import named_groups, plain_name, refuse_unknown
+from sparkinfer.tasks.lines import LINE_BREAKS
+from sparkinfer.tasks.ner import Aggregation, Ner
+from sparkinfer.tasks.patterns.search import LABELS, Found, find_values
+from sparkinfer.tasks.words import LETTER
+
+# O'Brien and Smith-Jones are one word each. The ends of "Anna's" and "London-based" are not part of the name.
+_WORD = regex.compile(rf"{LETTER}++(?:(?:['’-](?=\p{{Lu}})|[\xad\u200c\u200d\u2060]){LETTER}++)*+", regex.V1)
+_PART_OF_A_LINE = regex.compile(rf"[^\s>](?:[^{LINE_BREAKS}]*\S)?")
+
+
+class _State(NamedTuple):
+    texts: Sequence[str]
+    tagging: Encoded[Any] | None
+
+
+class Redaction(Task[_State]):
+    """`aggregation` and `ignore_labels` are there for a pipeline that has them."""
+
+    name = "redaction"
+    head = "token"
+    model_is_optional = True
+    result_type = pa.string()
+
+    def __init__(
+        self,
+        model: Model,
+        options: Options,
+        labels: Sequence[str] | str | None = None,
+        aggregation: Aggregation = "first",
+        ignore_labels: Sequence[str] = (),
+    ) -> None:
+        super().__init__(model, options)
+        if self.long_text == "truncate":
+            raise OptionError("long_text='truncate' would leave the end of a long text unmasked. Leave it out.")
+        self.tagger, groups = None, list(LABELS)
+        if model is not NO_MODEL:
+            self.tagger = Ner(model, options, "simple" if aggregation == "none" else aggregation, ["O", *ignore_labels])
+            groups += list(self.tagger.groups[~self.tagger.ignored])
+        self.masks_all = labels is None
+        wanted = list(map(plain_name, groups)) if labels is None else named_groups(labels)
+        refuse_unknown(wanted, groups)
+        self.masked = {group for group in groups if plain_name(group) in wanted}
+
+    def refuse_mistakes(self) -> None:
+        if self.tagger and self.tagger.labels_every_word and self.masks_all:
+            raise ModelError(
+                "This model's labels are only numbered (LABEL_0, ...), so every word would be masked. Set id2label "
+                "in its config.json, or name those to mask, as in labels=['LABEL_1', 'EMAIL']."
+            )
+
+    def text_columns(self, columns: Columns) -> Columns:
+        """Blank text stays as it is, with its line breaks."""
+        return []
+
+    def encode(self, columns: Columns) -> Encoded[_State]:
+        texts = columns[0]
+        if not self.tagger:
+            return Encoded(Sequences.of([]), np.empty(0, np.int64), np.zeros(len(texts), bool), _State(texts, None))
+        self.tagger.window = self.window  # An engine may have lowered it.
+        tagging = self.tagger.encode(columns)
+        return Encoded(tagging.sequences, tagging.owners, tagging.cut, _State(texts, tagging))
+
+    def decode(self, encoded: Encoded[_State], outputs: Array) -> pa.Array:
+        texts, tagging = encoded.state
+        entities: list[list[Found]] = [[] for _ in texts]
+        if self.tagger and tagging:
+            found = self.tagger.find_entities(tagging.state, outputs)
+            for row, *entity in zip(found.rows, found.starts.tolist(), found.ends.tolist(), found.groups, strict=True):
+                entities[row].append(Found(*entity))
+        masked = []
+        for text, own in zip(texts, entities, strict=True):
+            spans = _whole_words(text, self._wanted(own)) + self._wanted(find_values(text))
+            masked.append(_mask(text, spans))
+        return pa.array(masked, self.result_type)
+
+    def margins(self, encoded: Encoded[_State], outputs: Array) -> Array:
+        assert self.tagger and encoded.state.tagging
+        return self.tagger.margins(encoded.state.tagging, outputs)
+
+    def _wanted(self, spans: list[Found]) -> list[Found]:
+        return [span for span in spans if span.label in self.masked]
+
+
+def _whole_words(text: str, entities: list[Found]) -> list[Found]:
+    """Each entity, widened to the words that it touches. Two that share a word become one."""
+    words = [word.span() for word in _WORD.finditer(text)] if entities else []
+    starts, ends = [start for start, _ in words], [end for _, end in words]
+    widened: list[Found] = []
+    for start, end, label in entities:
+        first, last = bisect_right(ends, start), bisect_left(starts, end) - 1
+        if first <= last:
+            start, end = min(start, starts[first]), max(end, ends[last])
+        if widened and start < widened[-1].end:
+            widened[-1] = widened[-1]._replace(end=end)
+        else:
+            widened.append(Found(start, end, label))
+    return widened
+
+
+def _mask(text: str, spans: list[Found]) -> str:
+    """Where spans overlap, the later one gives the label. A span gets its label on each line that it is on."""
+    if not spans:
+        return text
+    owners = np.full(len(text), -1, np.int32)
+    for i, span in enumerate(spans):
+        owners[span.start : span.end] = i
+    parts = []
+    for start, end in pairwise([0, *(np.flatnonzero(np.diff(owners)) + 1).tolist(), len(text)]):
+        part = text[start:end]
+        parts.append(part if owners[start] < 0 else f"[{spans[owners[start]].label}]".join(_PART_OF_A_LINE.split(part)))
+    return "".join(parts)

@@ -91,6 +91,7 @@ class Ner(Task[_State]):
         return not self.ignored.any() and all(re.fullmatch(r"LABEL_\d+", group) for group in self.groups)
 
     def refuse_mistakes(self) -> None:
+        super().refuse_mistakes()
         if not isinstance(self.ignore_labels, list | tuple):
             raise OptionError(f"ignore_labels must be a list of labels, such as ['O'], not {self.ignore_labels!r}.")
         known = {*self.groups, *(tag.group for tag in self.tags)}

@@ -1,6 +1,9 @@
+import ast
 import errno
 import os
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +12,33 @@ from tests.files import files_in, write
 
 OLD, USERS = {"a": "old", "sub/b": "old"}, {"notes": "mine", "mine/c": "mine"}
 NEW = {"a": "new", "d": "new", "other/e": "new"}
+
+
+def deletions_in(code):
+    """Python's temporary files and folders, which remove only themselves, do not count."""
+    calls = r"(.*\.)?(unlink|rmdir|rmtree|removedirs|renames?|deleteOnExit)|os\.(remove|replace)|shutil\.move"
+    calls += r"|(?!np\.).*\.(delete|rm|overwrite)"
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.Call):
+            name, given = ast.unparse(node.func), [*node.args, *(keyword.value for keyword in node.keywords)]
+            is_path_replace = name.endswith(".replace") and len(node.args) == len(given) == 1
+            texts = "\n".join(map(ast.unparse, given))
+            is_sparks = re.search(r"'overwrite'|\b(DROP|TRUNCATE|OR REPLACE) TABLE|INSERT OVERWRITE", texts)
+            if re.fullmatch(calls, name) or is_path_replace or is_sparks:
+                yield node.lineno
+
+
+def test_no_other_module_deletes():
+    package = Path(deletion.__file__).parent
+    found = {str(file.relative_to(package)) for file in package.rglob("*.py") if any(deletions_in(file.read_text()))}
+    assert found == {"deletion.py"}
+
+
+@pytest.mark.parametrize(
+    "code", ["p.unlink()", "rmtree(p)", "p.replace(q)", "w.mode('overwrite')", "fs.delete(p, True)", "os.remove(p)"]
+)
+def test_a_deletion_would_be_found(code):
+    assert any(deletions_in(code))
 
 
 def replace(folder, files):

@@ -4,7 +4,9 @@ import csv
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, islice
 
 from click import ClickException
@@ -12,12 +14,51 @@ from pyspark.sql import Column, DataFrame, functions
 from pyspark.sql.types import StringType, StructField, StructType
 
 from sparkinfer.cli.columns import column, find, listed, repeated
+from sparkinfer.cli.listing import suffix_of
 
 _DELIMITERS = ",;\t|"
 _BETWEEN = "\x1f"
 _PADDING = f" \t\r\n{_BETWEEN}"
 _BREAK = r"\r\n?"
 _LOOK_AHEAD = 100
+_ESCAPED = re.compile(r'"[^"]*""(?:[^"]|"")*"')
+"""A field as only a writer that quotes would write it."""
+_USUAL_NAMES = ("body", "comment", "content", "description", "message", "review", "sentence", "title", "tweet")
+"""A first row may be data, so these are the only cells of it that a message repeats."""
+
+Texts = Callable[[], Iterator[tuple[str, Iterator[str]]]]
+
+
+def scan_csv(texts: Texts, wanted: str, delimiter: str | None, skip_rows: int, quotes: bool | None) -> "Csv":
+    """Without `quotes`, finds out whether a quote encloses a field, or is text as it is in most tab-separated files."""
+    reading = partial(Csv, wanted, delimiter, skip_rows)
+    if quotes is not None:
+        return reading(quotes).scan(texts)
+    quoted = reading(True)
+    try:
+        quoted.scan(texts)
+    except ClickException:
+        if quoted.delimiter == "\t" and (plain := _if_readable(reading(False), texts)):
+            return plain
+        raise
+    if not quoted.swallowing:
+        return quoted
+    plain = _if_readable(reading(False), texts)
+    is_tabular_tsv = quoted.delimiter == "\t" and len(quoted.names) > 1
+    if plain and is_tabular_tsv:
+        return plain
+    if not plain and not is_tabular_tsv:
+        return quoted
+    raise ClickException(
+        f"{quoted.swallowing} opens a quote that takes in the lines below it, which look like rows of their own. "
+        "Pass --no-quotes if they are, or --quotes if they are one text."
+    )
+
+
+def _if_readable(plain: "Csv", texts: Texts) -> "Csv | None":
+    with suppress(ClickException):
+        return None if plain.scan(texts).has_escapes else plain
+    return None
 
 
 @dataclass
@@ -25,6 +66,11 @@ class Csv:
     wanted: str
     delimiter: str | None
     skip_rows: int
+    quotes: bool
+    swallowing: str | None = None
+    """The first line whose quoted field may be several rows."""
+    has_escapes: bool = False
+    """Whether a reading without quotes has met a field that was plainly quoted."""
     names: list[str] = field(default_factory=list)
     rows: int = 0
     _checksum: int = 0
@@ -34,13 +80,18 @@ class Csv:
     _unused: set[int] = field(default_factory=set)
     """Columns with neither a name nor a value, which a spreadsheet leaves at the edges."""
 
-    def scan(self, file: str, lines: Iterator[str]) -> None:
+    def scan(self, texts: Texts) -> "Csv":
         csv.field_size_limit(2**31 - 1)
+        for file, lines in texts():
+            self._scan_file(file, lines)
+        return self
+
+    def _scan_file(self, file: str, lines: Iterator[str]) -> None:
         top = list(islice(lines, self.skip_rows + _LOOK_AHEAD))
         if top and not self._line_end:
             self._line_end = top[0][len(top[0].rstrip("\r\n")) :]
-        self.delimiter = self.delimiter or self._guess(top)
-        records = _records(file, chain(top, lines), self.delimiter)
+        self.delimiter = self.delimiter or self._guess(top, "\t" * (suffix_of(file) == ".tsv") + _DELIMITERS)
+        records = _records(file, chain(top, lines), self.delimiter, self.quotes)
         above = [cells for _, cells in islice(records, self.skip_rows)]
         line, header = next(((line, cells) for line, cells in records if not _blank(cells)), (0, []))
         self._take_header(file, header, top)
@@ -57,6 +108,9 @@ class Csv:
                 )
             if "\0" in (joined := self._joined(cells)):
                 raise ClickException(f"Line {line} of {file} has a zero byte, which Spark misreads. Remove it.")
+            if self.quotes and not self.swallowing and self._may_be_rows(cells):
+                self.swallowing = f"Line {line} of {file}"
+            self.has_escapes |= not self.quotes and any(map(_ESCAPED.fullmatch, cells))
             self.rows += 1
             self._checksum += zlib.crc32(joined.encode())
             self._unused = {i for i in self._unused if not cells[i]}
@@ -65,10 +119,9 @@ class Csv:
         """Every column is a string, so that 007 stays 007."""
         schema = StructType([StructField(name, StringType()) for name in self.names])
         # Spark would take the first line's end for every line's. This way a file may have both LF and CRLF.
-        ends = {} if self._line_end == "\r" else {"lineSep": "\n"}
-        frame = load(
-            "csv", schema, encoding=encoding, sep=self.delimiter, escape='"', multiLine=True, header=True, **ends
-        )
+        options = {} if self._line_end == "\r" else {"lineSep": "\n"}
+        options |= {"escape": '"'} if self.quotes else {"escape": "", "quote": ""}
+        frame = load("csv", schema, encoding=encoding, sep=self.delimiter, multiLine=True, header=True, **options)
         returns = r"\r(?=\n|\z)" if self._line_end == "\r\n" else r"\r\z"
         cells = {name: functions.regexp_replace(column(name), returns, "") for name in self.names}
         frame = frame.withColumns({name: functions.when(cell != "", cell) for name, cell in cells.items()})
@@ -88,38 +141,49 @@ class Csv:
     def unused(self) -> list[str]:
         return [self.names[i] for i in self._unused]
 
-    def _guess(self, top: list[str]) -> str:
-        """The delimiter that makes a field of the wanted column, or else the most fields."""
+    def _may_be_rows(self, cells: list[str]) -> bool:
+        """Whether a field that was quoted over several lines goes on as rows do. After a comma, prose has a space."""
+        spanning = [cell for cell in cells if "\n" in cell or "\r" in cell]
+        if self.delimiter == "\t":
+            return any("\t" in cell or len(cells) == 1 for cell in spanning)
+        separator = f"{re.escape(str(self.delimiter))}(?! )"
+        return len(cells) > 1 and any(re.search(separator, cell) for cell in spanning)
+
+    def _guess(self, top: list[str], delimiters: str) -> str:
+        """The first delimiter that makes a field of the wanted column, or else the most fields."""
 
         def merit(delimiter: str) -> tuple[bool, int]:
             rows = islice(csv.reader(top, delimiter=delimiter), self.skip_rows, None)
             header = next((cells for cells in rows if "".join(cells).strip(_PADDING + _DELIMITERS)), [])
             return find(self.wanted, header) is not None, len(header)
 
-        return max(_DELIMITERS, key=merit)
+        return max(delimiters, key=merit)
 
     def _take_header(self, file: str, header: list[str], top: list[str]) -> None:
         names = [name.strip() or f"_c{i}" for i, name in enumerate(header)]
         if find(self.wanted, names) is None:
-            raise ClickException(
-                f"{file} has no column {self.wanted!r}: its header has {listed(names)}. {self._advice(top)}"
-            )
+            raise ClickException(f"The first row of {file} has no column {self.wanted!r}. {self._advice(top, names)}")
         if twice := repeated(names):
-            raise ClickException(f"The header of {file} has {twice!r} twice. Rename one.")
+            place = [name.lower() for name in names].index(twice.lower()) + 1
+            raise ClickException(f"The header of {file} has the name of its column {place} twice. Rename one.")
         if not self.names:
             self.names, self._unused = names, {i for i, name in enumerate(header) if not name.strip()}
         elif list(map(str.casefold, names)) != list(map(str.casefold, self.names)):
+            known = [name for name in names if find(name, self.names)]
+            others = f" and {len(names) - len(known)} of its own" if len(known) < len(names) else ""
             raise ClickException(
-                f"{file} has the columns {listed(names)}, and the files before it {listed(self.names)}. "
+                f"{file} has the columns {listed(known)}{others}, and the files before it {listed(self.names)}. "
                 "Run it separately."
             )
 
-    def _advice(self, top: list[str]) -> str:
+    def _advice(self, top: list[str], names: list[str]) -> str:
         for delimiter in _DELIMITERS:
             for above, cells in enumerate(csv.reader(top, delimiter=delimiter)):
                 if find(self.wanted, cells) is not None and above != self.skip_rows:
                     return f"Row {above + 1} has it: if that is the header, pass --skip-rows {above}."
-        return "Name the column with --column, or pass --skip-rows for rows above the header, or --delimiter."
+        if usual := [name for name in _USUAL_NAMES if find(name, names)]:
+            return f"It has {listed(usual)}: name the column with --column."
+        return "Name the column with --column, add a header if there is none, or pass --skip-rows or --delimiter."
 
     def _joined(self, cells: Sequence[str]) -> str:
         width = len(self.names)
@@ -135,9 +199,12 @@ def _blank(cells: list[str]) -> bool:
     return not "".join(cells).strip(_PADDING)
 
 
-def _records(file: str, lines: Iterator[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _records(file: str, lines: Iterator[str], delimiter: str, quotes: bool) -> Iterator[tuple[int, list[str]]]:
     """Each with the line that it starts on."""
-    reader, line = csv.reader(lines, delimiter=delimiter, strict=True), 1
+    reader = csv.reader(
+        lines, delimiter=delimiter, strict=True, quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+    )
+    line = 1
     try:
         for cells in reader:
             yield line, cells
@@ -145,5 +212,5 @@ def _records(file: str, lines: Iterator[str], delimiter: str) -> Iterator[tuple[
     except csv.Error as error:
         raise ClickException(
             f"The row at line {line} of {file} has a stray or unclosed quote ({error}). Quote the whole "
-            "field and double the quotes inside it, or pass --delimiter."
+            "field and double the quotes inside it, or pass --no-quotes or --delimiter."
         ) from None

@@ -114,6 +114,7 @@ READING = together(
     ),
     click.option("--encoding", default="utf-8", callback=_encoding, help="Of CSV, JSON Lines or plain text."),
     click.option("--delimiter", callback=_delimiter, help="Of a CSV, where the header does not tell."),
+    click.option("--quotes/--no-quotes", default=None, help="Whether a CSV's quotes enclose fields, or are text."),
     click.option("--skip-rows", type=click.IntRange(min=0), default=0, metavar="N", help="Rows above a CSV's header."),
 )
 WRITING = together(

@@ -1,4 +1,4 @@
-"""What the five verbs do: read, check, run the model, write, and tell how it went."""
+"""What the verbs do: read, check, run the model, write, and tell how it went."""
 
 import sys
 import threading
@@ -16,7 +16,7 @@ from sparkinfer.cli.places import shown
 from sparkinfer.cli.planning import plan_job
 from sparkinfer.cli.reading import Input, open_input
 from sparkinfer.cli.resuming import Checkpoint
-from sparkinfer.cli.writing import Output, print_rows
+from sparkinfer.cli.writing import Destination, Output, print_rows
 from sparkinfer.models.cache import Cache, stable_key
 from sparkinfer.models.source import resolve
 from sparkinfer.runner.counters import Counters
@@ -33,13 +33,13 @@ def infer(spark: SparkSession, given: Input, output: Output, task: str, model: s
     source = open_input(spark, given)
     if taken := find(output.result_column, source.frame.columns):
         raise click.ClickException(f"The input already has a column {taken!r}. Name the new one with --result-column.")
-    checkpoint = None
-    if output.output:
-        output.check_apart(spark, source, model)
+    destination, checkpoint = Destination(spark, output) if output.output else None, None
+    if destination:
+        destination.check_safe(source, model)
         if output.checkpoint:
-            checkpoint = Checkpoint(spark, source, output)
+            checkpoint = Checkpoint(spark, source, destination)
         else:
-            output.check_free(spark)
+            destination.check_free()
 
     job = plan_job(task, model, keywords)
     udf = as_udf(job)
@@ -50,19 +50,19 @@ def infer(spark: SparkSession, given: Input, output: Output, task: str, model: s
     # The model is in a job's last stage, whose tasks Spark counts once however often they are retried.
     counted = None if is_connect(spark) else udf
     began = time.perf_counter()
-    if not output.output:
+    if not destination:
         # The limit comes first, so that the model runs on these rows alone and its task runs to the end.
         print_rows(with_results(source.frame.limit(output.rows)))
         ending = "These are the first rows only: --output writes them all."
     elif checkpoint:
-        checkpoint.claim(given, udf.model_info, job.revision or _version(model, keywords))
+        checkpoint.claim(given, job, job.revision or _version(model, keywords))
         with _progress(counted, None if checkpoint.is_resumed else source.rows):
             checkpoint.write(with_results(rebalance(checkpoint.rows())))
-        ending = f"{'Resumed, and finished' if checkpoint.is_resumed else 'Wrote'} {shown(output.place)}."
+        ending = f"{'Resumed, and finished' if checkpoint.is_resumed else 'Wrote'} {shown(destination.place)}."
     else:
         with _progress(counted, source.rows):
-            output.write(with_results(rebalance(source.frame)))
-        ending = f"Wrote {shown(output.place)}."
+            destination.write(with_results(rebalance(source.frame)))
+        ending = f"Wrote {shown(destination.place)}."
     summary = _summary(metrics(counted) if counted else None, time.perf_counter() - began)
     click.echo(f"{summary} {ending}", err=True)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import click
 
+from sparkinfer.cli import spark_errors
 from sparkinfer.cli.commands import sparkinfer
 from sparkinfer.errors import SparkInferError
 from sparkinfer.logs import log
@@ -46,11 +47,11 @@ def explain(error: BaseException) -> str | None:
         return str(error)
     if type(error).__module__.partition(".")[0] not in ("pyspark", "py4j"):
         return None
-    text = str(error).strip()
-    if ours := _FROM_A_WORKER.findall(text):
-        return _with_flags(ours[-1])
-    causes = re.findall(r"^(?:Caused by)?: (.+)", text, re.MULTILINE) or text.splitlines()[:1]
-    return f"Spark failed: {''.join(causes[-1:])[:500].rstrip('.')}. --verbose shows the whole error."
+    if ours := _FROM_A_WORKER.findall(str(error)):
+        # A checkpoint's column cannot change its type, as 'report' would have it.
+        is_checkpointed = type(error).__name__ == "StreamingQueryException"
+        return _with_flags(ours[-1].replace(" or 'report'", "") if is_checkpointed else ours[-1])
+    return spark_errors.describe(error)
 
 
 def _with_flags(message: str) -> str:

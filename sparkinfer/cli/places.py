@@ -1,13 +1,21 @@
-"""Paths and tables as the user names them, on any filesystem that Spark reads."""
+"""Paths as the user names them, on any filesystem that Spark reads. A place is such a path as a URI."""
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession, functions
+
+from sparkinfer.cli.hadoop import HadoopPath
+from sparkinfer.models import filesystem
+from sparkinfer.spark.session import is_connect
+
+_URI = re.compile(r"(?!file:)([a-z][a-z0-9+.-]*):(?://([^/]*)|(?=/))(.*)", re.IGNORECASE | re.DOTALL)
+_SAME_STORE = {"s3a": "s3", "s3n": "s3", "abfss": "abfs", "wasbs": "wasb", "webhdfs": "hdfs", "swebhdfs": "hdfs"}
 
 
 class File(NamedTuple):
@@ -16,28 +24,48 @@ class File(NamedTuple):
     modified: int
 
 
-def table_in(name: str | None) -> str | None:
-    return name.removeprefix("table:") if name and name.startswith("table:") else None
+def locate(spark: SparkSession, name: str) -> str:
+    """Spelt as Spark spells the files in it. A name without a scheme is on the driver's own filesystem."""
+    if not (uri := _URI.match(name)):
+        return f"file:{os.path.realpath(Path(re.sub('(?i)^file:(//localhost)?/+', '/', name)).expanduser())}"
+    name = uri[1].lower() + name[uri.end(1) :]
+    return name.rstrip("/") if is_connect(spark) else str(HadoopPath.of(spark, name))
 
 
-def locate(name: str) -> str:
-    """One spelling for each place. A name without a scheme is on the driver's own filesystem."""
-    if re.match(r"(?!file:)[a-z][a-z0-9+.-]*:/", name):
-        return name.rstrip("/")
-    return f"file:{os.path.realpath(Path(re.sub('^file:/+', '/', name)).expanduser())}"
+def decoded(uri: str) -> str:
+    """The place of a file that Spark names in its logs and plans."""
+    return re.sub("^([^/]+):///", r"\1:/", unquote(uri))
 
 
 def local(place: str) -> Path | None:
     return Path(place.removeprefix("file:")) if place.startswith("file:") else None
 
 
+def open_path(spark: SparkSession, place: str) -> Path | HadoopPath | None:
+    """None for a URI under Spark Connect, whose client has no way to the filesystem."""
+    return local(place) or (None if is_connect(spark) else HadoopPath.of(spark, place))
+
+
+def target_of(spark: SparkSession, place: str) -> str:
+    """The place behind any mounts and links."""
+    path = open_path(spark, place)
+    target = path.target() if isinstance(path, HadoopPath) else place
+    return locate(spark, target) if local(target) else target
+
+
 def shown(place: str) -> str:
     return place.removeprefix("file:")
 
 
-def holds(outer: str, inner: str) -> bool:
-    """Also true when they are the same."""
-    return PurePosixPath(inner).is_relative_to(outer)
+def holds(spark: SparkSession, outer: str, *inner: str) -> bool:
+    """Whether any of `inner` is `outer` or lies in it, however each is spelt."""
+    outers = {outer, target_of(spark, outer)}
+    return any(_holds(one, other) for place in inner for other in {place, target_of(spark, place)} for one in outers)
+
+
+def holds_any_file(spark: SparkSession, folder: str, files: Iterable[str]) -> bool:
+    """A local file may itself be a link. Elsewhere its folder tells, with far fewer requests."""
+    return holds(spark, folder, *{file if local(file) else file.rpartition("/")[0] for file in files})
 
 
 def literally(place: str) -> str:
@@ -47,15 +75,47 @@ def literally(place: str) -> str:
 
 def list_files(spark: SparkSession, pattern: str) -> list[File] | None:
     """Without the empty and hidden files that Spark passes over. None where there is no such path."""
-    try:
-        found = spark.read.format("binaryFile").load(pattern, recursiveFileLookup=True)
-    except AnalysisException as error:
-        if "PATH_NOT_FOUND" in str(error):
-            return None
-        raise
+    if (found := _listing(spark, pattern)) is None:
+        return None
     rows = found.select("path", "length", functions.unix_millis("modificationTime")).collect()
     return sorted(File(*row) for row in rows if row[1])
 
 
+def list_names(spark: SparkSession, pattern: str) -> set[str]:
+    """Opens no file, so for a stream's output it gives what the log says, even of a file that is gone."""
+    found = _listing(spark, pattern)
+    return set() if found is None else {PurePosixPath(file).name for file in files_of(found)}
+
+
 def files_of(frame: DataFrame) -> set[str]:
-    return {locate(unquote(uri)) for uri in frame.inputFiles()}
+    return set(map(decoded, frame.inputFiles()))
+
+
+def first_few(places: Iterable[str]) -> str:
+    names = sorted(map(shown, places))
+    return ", ".join(names[:10]) + (f" and {len(names) - 10:,} more" if len(names) > 10 else "")
+
+
+def _listing(spark: SparkSession, pattern: str) -> DataFrame | None:
+    try:
+        found = spark.read.format("binaryFile").load(pattern, recursiveFileLookup=True)
+        return found if found.columns else None  # Spark Connect looks only when it is asked something.
+    except AnalysisException as error:
+        if "PATH_NOT_FOUND" in str(error):
+            return None
+        raise
+
+
+def _holds(outer: str, inner: str) -> bool:
+    if (outer_path := local(outer)) and (inner_path := local(inner)):
+        return filesystem.holds(outer_path, inner_path)
+    return _comparable(inner).is_relative_to(_comparable(outer))
+
+
+def _comparable(place: str) -> PurePosixPath:
+    """A port may be left out, and one store answers to several schemes."""
+    if not (uri := _URI.match(place)):
+        return PurePosixPath(place)
+    scheme, authority, path = uri.groups("")
+    host = re.sub(r":\d+$", "", authority).lower()
+    return PurePosixPath(os.path.normpath(f"{_SAME_STORE.get(scheme, scheme)}:{host}/{path}"))

@@ -1,7 +1,7 @@
 """From INPUT to a DataFrame that has every row and column as the files do."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePosixPath
@@ -11,17 +11,12 @@ from click import ClickException
 from pyspark.sql import DataFrame, SparkSession, functions
 from pyspark.sql.types import StructType
 
-from sparkinfer.cli import json_lines, scanning
+from sparkinfer.cli import json_lines, scanning, tables
 from sparkinfer.cli.columns import column, find, listed
-from sparkinfer.cli.delimited import Csv
-from sparkinfer.cli.places import File, files_of, list_files, literally, local, locate, shown, table_in
+from sparkinfer.cli.delimited import scan_csv
+from sparkinfer.cli.listing import FORMATS, SPREADSHEETS, list_input, suffix_of
+from sparkinfer.cli.places import File, files_of, locate, shown
 
-_FORMATS = {
-    **dict.fromkeys([".parquet", ".pq"], "parquet"),
-    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl"),
-    **dict.fromkeys([".csv", ".tsv"], "csv"),
-    ".txt": "text",
-}
 Load = Callable[..., DataFrame]
 
 
@@ -33,15 +28,18 @@ class Input:
     encoding: str
     delimiter: str | None
     skip_rows: int
+    quotes: bool | None = None
 
     @property
     def table(self) -> str | None:
-        return table_in(self.source)
+        return tables.table_in(self.source)
 
 
 @dataclass(frozen=True)
 class Opened:
     place: str
+    folder: str | None
+    """The place itself, or a table's location."""
     frame: DataFrame
     stream: Callable[[dict[str, Any]], DataFrame]
     """The same rows as a stream, given the source's options."""
@@ -53,7 +51,7 @@ class Opened:
     """Where the check of the files has counted them."""
 
     def places(self) -> set[str]:
-        return {locate(file.place) for file in self.files} or files_of(self.frame)
+        return {file.place for file in self.files} or files_of(self.frame)
 
 
 def open_input(spark: SparkSession, given: Input) -> Opened:
@@ -61,20 +59,10 @@ def open_input(spark: SparkSession, given: Input) -> Opened:
         if not spark.catalog.tableExists(name):
             raise ClickException(f"There is no table {name}. Check its name, and Spark's catalogue.")
         frame = spark.table(name)
-        text = _text_column(frame, given)
-        return Opened(given.source, frame, lambda o: spark.readStream.options(**o).table(name), text, [], None)
-    place = locate(given.source)
-    path = local(place)
-    pattern = literally(place) if path and path.exists() else place
-    files = list_files(spark, pattern)
-    if files is None:
-        raise ClickException(f"There is nothing at {shown(place)}. Check the path, or write table:NAME.")
-    if not files:
-        raise ClickException(
-            f"{shown(place)} has no data. Spark ignores empty files, and names that start with _ or a dot."
-        )
-    if path and (path / "_delta_log").is_dir():
-        raise ClickException(f"{path} is a Delta table, whose files hold old rows too. Name it as table:NAME.")
+        text, folder = _text_column(frame, given), tables.location(spark, name)
+        return Opened(given.source, folder, frame, lambda o: spark.readStream.options(**o).table(name), text, [], None)
+    place = locate(spark, given.source)
+    pattern, files = list_input(spark, place)
     nested = _has_plain_subfolders(place, files)
 
     def load(stream: dict[str, Any] | None, kind: str, schema: StructType | None, **options: Any) -> DataFrame:
@@ -88,7 +76,7 @@ def open_input(spark: SparkSession, given: Input) -> Opened:
 
     read, rows = _reader(spark, given, files, partial(load, None))
     frame = read(partial(load, None))
-    return Opened(place, frame, lambda o: read(partial(load, o)), _text_column(frame, given), files, rows)
+    return Opened(place, place, frame, lambda o: read(partial(load, o)), _text_column(frame, given), files, rows)
 
 
 def _reader(
@@ -96,25 +84,28 @@ def _reader(
 ) -> tuple[Callable[[Load], DataFrame], int | None]:
     """Checks the files. Gives what makes the DataFrame with a loader, of batches or streams, and the rows."""
     kind = given.format or _format_of(files)
-    if kind != "csv" and (given.skip_rows or given.delimiter):
-        raise ClickException(f"--skip-rows and --delimiter are for CSV, and this is {kind}. Pass --format csv.")
+    if kind != "csv" and (given.skip_rows or given.delimiter or given.quotes is not None):
+        raise ClickException(
+            f"--skip-rows, --delimiter and --quotes are for CSV, and this is {kind}. Pass --format csv."
+        )
     if kind == "parquet":
         return lambda load: load("parquet", None, mergeSchema=True), None
-    texts = [(shown(file.place), scanning.lines(spark, file.place, given.encoding)) for file in files]
+
+    def texts() -> Iterator[tuple[str, Iterator[str]]]:
+        return ((shown(file.place), scanning.lines(spark, file.place, given.encoding)) for file in files)
+
     encoding = scanning.java_encoding(given.encoding)
     if kind == "csv":
-        table = Csv(given.column, given.delimiter, given.skip_rows)
-        for text in texts:
-            table.scan(*text)
+        table = scan_csv(texts, given.column, given.delimiter, given.skip_rows, given.quotes)
         table.confirm(table.read(batch, encoding), given.source)
         return lambda load: table.read(load, encoding).drop(*table.unused()), table.rows
     if encoding != "utf-8" and any(scanning.is_compressed(file.place) for file in files):
         raise ClickException(f"Spark reads compressed {kind} only as UTF-8. Decompress {given.source} first.")
     if kind == "text":
-        rows = sum(1 for _, lines in texts for _ in lines)
+        rows = sum(1 for _, lines in texts() for _ in lines)
         return lambda load: _lines(load, encoding).withColumnRenamed("value", given.column), rows
     objects = json_lines.JsonLines()
-    for text in texts:
+    for text in texts():
         objects.scan(*text)
     if not (schema := objects.schema()):
         raise ClickException(f"{given.source} has no keys, so there is no text to read.")
@@ -132,9 +123,10 @@ def _lines(load: Load, encoding: str) -> DataFrame:
 
 
 def _format_of(files: list[File]) -> str:
-    paths = (PurePosixPath(file.place.lower()) for file in files)
-    suffixes = {(p.with_suffix("") if p.suffix in scanning.COMPRESSED else p).suffix for p in paths}
-    kinds = {_FORMATS.get(suffix) for suffix in suffixes}
+    suffixes = {suffix_of(file.place) for file in files}
+    if suffixes <= set(SPREADSHEETS):
+        raise ClickException("Spark cannot read a spreadsheet. Save the sheet as CSV UTF-8, and pass that file.")
+    kinds = {FORMATS.get(suffix) for suffix in suffixes}
     if len(kinds) > 1 or (kind := kinds.pop()) is None:
         raise ClickException(
             f"The input's names end in {listed(sorted(suffixes))}, which is not one known format. Pass "
@@ -165,5 +157,5 @@ def _text_column(frame: DataFrame, given: Input) -> str:
         )
     kind = frame.schema[name].dataType.simpleString()
     if not kind.startswith(("string", "varchar", "char", "void")):
-        raise ClickException(f"The column {name!r} is {kind[:60]}, not text. Name another with --column.")
+        raise ClickException(f"The column {name!r} is {kind.partition('<')[0]}, not text. Name another with --column.")
     return name

@@ -1,85 +1,93 @@
 """A run that survives being killed: a stream over the input's files, with Spark's exactly-once file sink."""
 
+import inspect
 import json
+import re
+from dataclasses import asdict
 from typing import Any
 
+import click
 from click import ClickException
 from pyspark.sql import DataFrame, SparkSession, functions
 
-from sparkinfer.cli.places import files_of, holds, list_files, literally, local, locate, shown
+from sparkinfer import deletion
+from sparkinfer.cli import stream_logs
+from sparkinfer.cli.columns import column
+from sparkinfer.cli.ownership import PART
+from sparkinfer.cli.places import decoded, first_few, holds, list_files, list_names, literally, locate, open_path, shown
 from sparkinfer.cli.reading import Input, Opened
-from sparkinfer.cli.writing import Output
+from sparkinfer.cli.shared_disk import check_shared
+from sparkinfer.cli.tables import details, table_in
+from sparkinfer.cli.writing import Destination
+from sparkinfer.options import Options
+from sparkinfer.runner.job import Job
 
 FORMAT = 1
 """Of the records in a checkpoint's `sparkinfer` folder. A run may add one, and never changes one."""
 
 # These change how fast the rows come, and not what they are: a job killed for memory may need them changed.
 _FREE = ("batch_size", "device")
+_ABSENT = [0, 0]
+"""The stamp of a file that is gone, in place of its size and time."""
+_AGAIN = "use a new --checkpoint and --output"
 
 
 class Checkpoint:
-    def __init__(self, spark: SparkSession, source: Opened, output: Output) -> None:
-        assert output.checkpoint
+    def __init__(self, spark: SparkSession, source: Opened, output: Destination) -> None:
+        assert output.given.checkpoint
         self._spark, self._source, self._output = spark, source, output
-        self._place = locate(output.checkpoint)
+        self._place = locate(spark, output.given.checkpoint)
+        self._stream = f"{self._place}/stream"
         self._name = f"The checkpoint {shown(self._place)}"
-        for other in (source.place, output.place):
-            if holds(other, self._place) or holds(self._place, other):
+        for other in filter(None, (source.folder, output.folder())):
+            if holds(spark, other, self._place) or holds(spark, self._place, other):
                 raise ClickException(f"{self._name} overlaps {shown(other)}. Give it a folder of its own.")
+        check_shared(spark, self._place)
         self._records = self._read_records()
+        self._stamps = {place: stamp for record in self._records for place, stamp in record["files"].items()}
         self.is_resumed = bool(self._records)
         if not self.is_resumed:
-            output.check_free(spark)
-        elif self._has("stream/commits") and not output.exists(spark):
-            raise ClickException(
-                f"{self._name} has finished files, and {shown(output.place)} does not have their rows. Name "
-                "the same --output as before, or a new --checkpoint."
-            )
+            output.check_free()
+        self._last_step = self._check_output() if self.is_resumed else -1
+        self._finished = stream_logs.files_read(spark, self._stream, self._last_step)
+        self._check_input()
 
-    def claim(self, given: Input, info: dict[str, Any], model_key: object) -> None:
-        """Records what this run is, and refuses it if the earlier runs were something else."""
-        source, output = self._source, self._output
-        job = {
+    def claim(self, given: Input, job: Job, model_version: object) -> None:
+        """Records what this run is, and refuses it if its rows would not belong with those that are written."""
+        source, output, info = self._source, self._output, job.info()
+        settings = {
             "input": shown(source.place),
             "columns": source.frame.schema.simpleString(),
             "column": source.text,
             **{name: getattr(given, name) for name in ("encoding", "delimiter", "skip_rows")},
             "output": shown(output.place),
             "output_format": output.format,
-            "result_column": output.result_column,
+            "result_column": output.given.result_column,
             "task": info["task"],
             "model": info["model"],
-            "model's version": model_key,
+            "model's version": model_version,
             **{name: value for name, value in info["options"].items() if name not in _FREE},
         }
-        files = {file.place: [file.size, file.modified] for file in source.files}
-        record = json.dumps({"format": FORMAT, "job": job, "files": files})
-        job = json.loads(record)["job"]
-        again = "use a new --checkpoint and --output"
-        for earlier in self._records:
-            for name in job | earlier["job"]:
-                if (was := earlier["job"].get(name)) != job.get(name):
-                    raise ClickException(
-                        f"{self._name} belongs to a run whose {name.replace('_', '-')} was {was!r}, not "
-                        f"{job.get(name)!r}. Run it as before, or {again}."
-                    )
-            for place, stamp in earlier["files"].items():
-                if files.get(place, stamp) != stamp:
-                    raise ClickException(
-                        f"{shown(place)} has changed since the checkpoint was made, and Spark reads each "
-                        f"file only once. Put new rows in new files, or {again}."
-                    )
-        if not any(files.keys() <= earlier["files"].keys() for earlier in self._records):
+        settings = _as_json(settings)
+        earlier = self._records[-1]["job"] if self._records else None
+        if earlier:
+            defaults = _as_json(_defaults(job))
+            self._check_settings(defaults | earlier, defaults | settings)
+        # A failed step that runs again without one of its files still counts that file as read.
+        files = dict.fromkeys(self._stamps.keys() - self._finished.keys(), _ABSENT)
+        files |= {file.place: [file.size, file.modified] for file in source.files}
+        if settings != earlier or not files.items() <= self._stamps.items():
+            record = json.dumps({"format": FORMAT, "run": len(self._records), "job": settings, "files": files})
             one_row = self._spark.range(0, 1, 1, 1).select(functions.lit(record))
             one_row.write.mode("append").text(f"{self._place}/sparkinfer")
 
     def rows(self) -> DataFrame:
         # By default Spark passes over a file that is a week older than the newest.
-        return self._source.stream({"maxFilesPerTrigger": self._output.files_per_step, "maxFileAge": "36500d"})
+        return self._source.stream({"maxFilesPerTrigger": self._output.given.files_per_step, "maxFileAge": "36500d"})
 
     def write(self, frame: DataFrame) -> None:
         output = self._output
-        writer = frame.writeStream.trigger(availableNow=True).option("checkpointLocation", f"{self._place}/stream")
+        writer = frame.writeStream.trigger(availableNow=True).option("checkpointLocation", self._stream)
         if output.table:
             query = writer.toTable(output.table)
         else:
@@ -90,18 +98,102 @@ class Checkpoint:
             query.stop()
         if output.table:
             self._spark.catalog.refreshTable(output.table)
-        elif folder := local(output.place):
-            # Spark reads only the files in the sink's log. Other readers would also take a killed step's.
-            kept = files_of(self._spark.read.load(literally(output.place), output.format, frame.schema))
-            for file in folder.glob("part-*"):
-                if locate(str(file)) not in kept:
-                    file.unlink()
-                    file.with_name(f".{file.name}.crc").unlink(missing_ok=True)
+        self._remove_leftovers()
+
+    def _check_settings(self, earlier: dict[str, Any], now: dict[str, Any]) -> None:
+        for name in ("input", "output"):  # The first release recorded a URI as it was typed.
+            if not table_in(earlier[name]):
+                earlier[name] = shown(locate(self._spark, earlier[name]))
+        # A table has its columns from the start. A folder is bound by nothing until it has rows.
+        is_bound = self._last_step >= 0 or self._output.table
+        for name in now | earlier if is_bound else ("input", "output"):
+            was, new = earlier.get(name), now.get(name)
+            if was != new and not _may_change(name, earlier, now):
+                # A JSON column's type spells out its keys, which may be anyone's names.
+                change = "were others" if name == "columns" else f"was {was!r}, not {new!r}"
+                raise ClickException(
+                    f"{self._name} belongs to a run whose {name.replace('_', '-')} {change}. Run it as before, or "
+                    f"{_AGAIN}."
+                )
+
+    def _check_output(self) -> int:
+        """Gives the last step whose rows are in the output, which must still have them all."""
+        spark, output = self._spark, self._output
+        begun, committed = (stream_logs.last_step(spark, f"{self._stream}/{log}") for log in ("offsets", "commits"))
+        folder = output.folder()
+        if output.table and folder and not self._is_parquet_table():
+            return committed
+        # The sink logs a step just before the checkpoint does.
+        steps = (step for step in (begun, committed) if folder and stream_logs.has_written(spark, folder, step))
+        if (written := next(steps, -1)) < committed:
+            raise ClickException(
+                f"{self._name} has finished files, and {shown(output.place)} does not have their rows, or has lost "
+                f"its _spark_metadata. Name the same --output as before, or {_AGAIN}."
+            )
+        if folder and stream_logs.has_written(spark, folder, begun + 1 if begun >= 0 else "[0-9]*"):
+            raise ClickException(f"{self._name} has lost the steps that wrote {shown(output.place)}: {_AGAIN}.")
+        if folder and written >= 0 and (lost := stream_logs.lost_parts(spark, folder, written)):
+            raise ClickException(
+                f"{shown(output.place)} has lost rows: {first_few(lost)} was deleted or changed. Put it back, or "
+                f"{_AGAIN}."
+            )
+        return written
+
+    def _is_parquet_table(self) -> bool:
+        """Other formats, such as Delta, keep their own account of what is written."""
+        return details(self._spark, str(self._output.table)).get("Provider") == "parquet"
+
+    def _check_input(self) -> None:
+        """A file that is not finished may change, so that the row that stopped the run can be mended."""
+        finished, present = self._finished, self._source.places()
+        for place, size, modified in self._source.files:
+            if place in finished and self._stamps.get(place, [size, finished[place]]) != [size, modified]:
+                raise ClickException(
+                    f"{shown(place)} has changed since its step was finished, and Spark reads each name only once. "
+                    f"Put new rows in files with new names, or {_AGAIN}."
+                )
+        gone = {place for place in finished.keys() - present if self._stamps.get(place) != _ABSENT}
+        new = present - finished.keys()
+        if not (gone and new):
+            return
+        sizes = {self._stamps[place][0] for place in gone if place in self._stamps}
+        suspects = new - {file.place for file in self._source.files if file.size not in sizes}
+        if renamed := suspects and self._already_written(suspects):
+            raise ClickException(
+                f"The rows of {first_few(renamed)} are already in the output, and the finished {first_few(gone)} is "
+                f"gone: it was renamed or rewritten. Give it its old name, take it out of the input, or {_AGAIN}."
+            )
+        click.echo(f"Finished, and no longer in the input: {first_few(gone)}. Their rows stay in the output.", err=True)
+
+    def _already_written(self, files: set[str]) -> set[str]:
+        """Those of the files whose every row is in the output, which has all of the input's columns."""
+        spark, rows, output = self._spark, self._source.frame, self._output
+        if output.table:
+            written = spark.table(output.table)
+        else:
+            written = spark.read.load(literally(output.place), output.format, rows.schema, **output.options)
+        digest = functions.sha2(functions.to_json(functions.struct(*map(column, rows.columns))), 256).alias("digest")
+        known = written.select(digest, functions.lit(1).alias("known")).distinct()
+        by_file = rows.select(functions.input_file_name().alias("file"), digest).join(known, "digest", "left")
+        whole = by_file.groupBy("file").agg(functions.count("known") == functions.count("*"))
+        return files & {decoded(file) for file, is_whole in whole.collect() if is_whole}
+
+    def _remove_leftovers(self) -> None:
+        """Spark reads only the parts in the sink's log. Other readers would also take a killed step's."""
+        place = self._output.folder()
+        folder = open_path(self._spark, place) if place else None
+        # A stream leaves no _SUCCESS. Beside one, a part that is not in the log may be another job's.
+        if not (place and folder and (folder / "_spark_metadata").exists()) or (folder / "_SUCCESS").exists():
+            return
+        kept = list_names(self._spark, literally(place))
+        left = [file.name for file in folder.iterdir() if PART.fullmatch(file.name) and file.name not in kept]
+        deletion.remove(folder, [name for part in left for name in (part, f".{part}.crc")])
 
     def _has(self, folder: str) -> bool:
         return bool(list_files(self._spark, literally(f"{self._place}/{folder}")))
 
     def _read_records(self) -> list[dict[str, Any]]:
+        """In the order of their runs. The first release did not number its records, which never disagree."""
         if not self._has("sparkinfer"):
             if self._has(""):
                 raise ClickException(f"{self._name} has files that sparkinfer did not write. Name a new folder.")
@@ -110,10 +202,30 @@ class Checkpoint:
         try:
             records = [json.loads(line) for (line,) in lines]
             if all(record["format"] == FORMAT for record in records):
-                return records
+                return sorted(records, key=lambda record: record.get("run", -1))
         except (ValueError, KeyError, TypeError):
             pass
         raise ClickException(
             f"{self._name} is damaged, or from a release with another format. Finish it with the release "
-            "that began it, or use a new --checkpoint and --output."
+            f"that began it, or {_AGAIN}."
         )
+
+
+def _may_change(name: str, earlier: dict[str, Any], now: dict[str, Any]) -> bool:
+    """What a failed row's message advises leaves the finished rows as they would have been."""
+    if name == "on_error":
+        return "report" not in (earlier[name], now[name])  # That one changes the column's type.
+    return name == "long_text" and earlier[name] == "error"
+
+
+def _defaults(job: Job) -> dict[str, Any]:
+    """An option that a record lacks was at its default, or did not yet exist."""
+    own = inspect.signature(job.task_type).parameters.values()
+    return asdict(Options()) | {option.name: option.default for option in own if option.default is not option.empty}
+
+
+def _as_json(settings: dict[str, Any]) -> dict[str, Any]:
+    def plain(value: object) -> object:
+        return {"pattern": value.pattern} if isinstance(value, re.Pattern) else repr(value)
+
+    return dict(json.loads(json.dumps(settings, default=plain)))

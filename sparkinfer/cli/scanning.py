@@ -14,9 +14,9 @@ from typing import IO
 from click import ClickException
 from pyspark.sql import SparkSession, functions
 
+from sparkinfer.cli.listing import COMPRESSED
 from sparkinfer.cli.places import literally, local, shown
 
-COMPRESSED = (".gz", ".bz2", ".deflate", ".lz4", ".snappy", ".zst")
 _UNDECODED = re.compile("[\udc80-\udcff]+")
 _ADVICE = "Name its encoding, as in --encoding cp1252 (Excel on Windows) or --encoding utf-16."
 

@@ -1,26 +1,43 @@
 """Where the rows go, and what must not be lost on the way."""
 
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import click
 from click import ClickException, UsageError
 from pyspark.sql import DataFrame, SparkSession, functions
 
+from sparkinfer import deletion
+from sparkinfer.cli import ownership, tables
 from sparkinfer.cli.columns import column
-from sparkinfer.cli.places import files_of, holds, list_files, literally, local, locate, shown, table_in
+from sparkinfer.cli.flags import VERBS
+from sparkinfer.cli.hadoop import HadoopPath
+from sparkinfer.cli.listing import COMPRESSED, FORMATS, SPREADSHEETS
+from sparkinfer.cli.places import holds, holds_any_file, list_files, literally, locate, open_path, shown
 from sparkinfer.cli.reading import Opened
+from sparkinfer.cli.shared_disk import check_shared
 
-# Spark's defaults leave out nulls, and cut times to milliseconds.
+# Spark's defaults leave out nulls, cut times to milliseconds, and drop the seconds of an old time zone's offset.
 _JSON = {
     "ignoreNullFields": "false",
     "timestampFormat": "yyyy-MM-dd'T'HH:mm:ss.SSSSSSXXX",
     "timestampNTZFormat": "yyyy-MM-dd'T'HH:mm:ss.SSSSSS",
+    "timeZone": "UTC",
+}
+_FILE_SUFFIXES = {
+    *FORMATS,
+    *COMPRESSED,
+    *SPREADSHEETS,
+    *(".arrow", ".avro", ".db", ".delta", ".duckdb", ".feather", ".h5", ".npy", ".npz", ".orc", ".pickle", ".pkl"),
+    *(".doc", ".docx", ".htm", ".html", ".md", ".pdf", ".psv", ".sql", ".sqlite", ".tab", ".text", ".xml"),
+    *(".7z", ".tar", ".tgz", ".xz", ".yaml", ".yml", ".zip"),
 }
 
 
 @dataclass(frozen=True)
 class Output:
+    """The flags as given."""
+
     output: str | None
     output_format: str | None
     result_column: str
@@ -44,62 +61,105 @@ class Output:
 
     @property
     def table(self) -> str | None:
-        return table_in(self.output)
+        return tables.table_in(self.output)
 
-    @property
-    def place(self) -> str:
-        assert self.output
-        return self.output if self.table else locate(self.output)
 
-    @property
-    def format(self) -> str:
-        as_named = "jsonl" if self.place.endswith((".jsonl", ".json")) else "parquet"
-        return "json" if (self.output_format or as_named) == "jsonl" else "parquet"
+class Destination:
+    """The folder or the table that `--output` names."""
 
-    @property
-    def options(self) -> dict[str, str]:
-        return _JSON if self.format == "json" else {}
+    def __init__(self, spark: SparkSession, given: Output) -> None:
+        assert given.output
+        self._spark, self.given, self.table = spark, given, given.table
+        self.place = given.output if self.table else locate(spark, given.output)
+        self._suffix = "" if self.table else PurePosixPath(given.output.lower()).suffix
+        self.format = "json" if (given.output_format or FORMATS.get(self._suffix)) == "jsonl" else "parquet"
+        self.options = _JSON if self.format == "json" else {}
 
-    def exists(self, spark: SparkSession) -> bool:
+    def exists(self) -> bool:
         """An empty folder, such as a failed run leaves, does not count."""
         if self.table:
-            return spark.catalog.tableExists(self.table)
-        if path := local(self.place):
+            return self._spark.catalog.tableExists(self.table)
+        if path := open_path(self._spark, self.place):
             return any(path.iterdir()) if path.is_dir() else path.exists()
-        return list_files(spark, literally(self.place)) is not None
+        return list_files(self._spark, literally(self.place)) is not None
 
-    def check_apart(self, spark: SparkSession, source: Opened, model: str) -> None:
-        """Refuses an output that would destroy the input, or become part of it, even with --overwrite."""
-        if self.table:
-            clash = self.exists(spark) and (
-                self.place.lower() == source.place.lower() or files_of(spark.table(self.table)) & source.places()
+    def folder(self) -> str | None:
+        """Where the files are. A table that is yet to be made has none."""
+        if not self.table:
+            return self.place
+        return tables.location(self._spark, self.table) if self.exists() else None
+
+    def check_safe(self, source: Opened, model: str | None) -> None:
+        """Refuses, even with --overwrite, an output that overlaps the input or that the executors cannot reach."""
+        spark, name, folder = self._spark, self.given.output, self.folder()
+        if self._holds(source):
+            raise ClickException(f"{name} is, or holds, the input. Choose another --output.")
+        if folder and source.folder and holds(spark, source.folder, folder):
+            raise ClickException(f"{name} is inside the input, and would be read with it. Choose another --output.")
+        needed = [locate(spark, str(path)) for path in (Path(), Path(model or "")) if path.exists()]
+        if folder and holds(spark, folder, *needed):
+            raise ClickException(f"{name} holds the model or the current folder. Give --output a folder of its own.")
+        if written := folder or tables.database_location(spark, str(self.table)):
+            check_shared(spark, written)
+
+    def check_free(self) -> None:
+        """For an output that this run begins."""
+        if self._suffix in _FILE_SUFFIXES and FORMATS.get(self._suffix) != self.format.replace("json", "jsonl"):
+            raise ClickException(
+                f"This run cannot write a {self._suffix} file. The formats are parquet and jsonl, each as a folder: "
+                "end --output in .parquet or .jsonl to match --output-format, or give it no ending."
             )
-        else:
-            clash = any(holds(self.place, place) for place in {source.place, *source.places()})
-            if holds(source.place, self.place) and not clash:
-                raise ClickException(
-                    f"{self.output} is inside the input, and would be read with it. Choose another --output."
-                )
-            if any(path.exists() and holds(self.place, locate(str(path))) for path in (Path(), Path(model))):
-                raise ClickException(
-                    f"{self.output} holds the model or the current folder. Give --output a folder of its own."
-                )
-        if clash:
-            raise ClickException(f"{self.output} is, or holds, the input. Choose another --output.")
-
-    def check_free(self, spark: SparkSession) -> None:
-        if not self.overwrite and self.exists(spark):
-            fix = "delete it" if self.checkpoint else "pass --overwrite to replace it"
+        if not self.exists():
+            return
+        if not self.given.overwrite:
+            fix = "delete it" if self.given.checkpoint else "pass --overwrite to replace an earlier output"
             raise ClickException(f"{shown(self.place)} exists. Choose another --output, or {fix}.")
+        self._earlier_files()
 
     def write(self, frame: DataFrame) -> None:
-        path = local(self.place)
-        is_empty_folder = path and path.is_dir() and not any(path.iterdir())
-        writer = frame.write.mode("overwrite" if self.overwrite else "append" if is_empty_folder else "error")
+        replaces = self.given.overwrite and self.exists()
+        earlier = self._earlier_files() if replaces else []
         if self.table:
-            writer.saveAsTable(self.table)
+            if replaces:
+                deletion.replace_table(frame, self.table)
+            else:
+                frame.write.saveAsTable(self.table)
+            ownership.mark_table(self._spark, self.table)
+        elif not (folder := open_path(self._spark, self.place)):
+            frame.write.options(**self.options).save(self.place, self.format)
+        elif replaces:
+            with deletion.replacing(folder, earlier) as new:
+                self._fill(new, frame)
         else:
-            writer.options(**self.options).save(self.place, self.format)
+            self.check_free()  # Preparing the model may have taken minutes.
+            self._fill(folder, frame)
+
+    def _fill(self, empty: Path | HadoopPath, frame: DataFrame) -> None:
+        place = f"file:{empty}" if isinstance(empty, Path) else str(empty)
+        frame.write.options(**self.options).save(place, self.format, "append")
+        ownership.mark_folder(empty)
+
+    def _holds(self, source: Opened) -> bool:
+        spark = self._spark
+        if self.table and self.place.lower() == source.place.lower():
+            return True
+        if not (folder := self.folder()):
+            return False
+        if holds(spark, folder, *filter(None, [source.folder])) or holds_any_file(spark, folder, source.places()):
+            return True
+        # One store may have names that nothing relates, such as a host's name and its address. A part's is unique.
+        parts = {(PurePosixPath(file.place).name, file.modified) for file in source.files}
+        found = list_files(spark, f"{literally(folder)}/part-*") if self.given.overwrite else None
+        names = ((PurePosixPath(file.place).name, file.modified) for file in found or ())
+        return any(ownership.PART.fullmatch(name) and (name, modified) in parts for name, modified in names)
+
+    def _earlier_files(self) -> list[str]:
+        """Refuses what is not an earlier output. A table's files are left to its catalogue."""
+        result_columns = {self.given.result_column, *(verb.result_column for verb in VERBS.values())}
+        if not self.table:
+            return ownership.earlier_files(self._spark, self.place, result_columns)
+        ownership.check_table(self._spark, self.table, result_columns)
+        return []
 
 
 def print_rows(frame: DataFrame) -> None:

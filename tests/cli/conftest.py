@@ -4,6 +4,7 @@ from typing import NamedTuple
 import pytest
 
 from sparkinfer.cli.main import main
+from sparkinfer.cli.starting import session
 
 
 class Ran(NamedTuple):
@@ -41,3 +42,12 @@ def marian(translator):
 @pytest.fixture
 def translate(spark, command, marian):
     return lambda *arguments: command("translate", *arguments, "--model", marian)
+
+
+@pytest.fixture
+def viewfs(spark, tmp_path):
+    """A filesystem of Hadoop's that is not `file:`, and is the default. Its /p and /alias are both `tmp_path`."""
+    settings = {"fs.defaultFS": "viewfs://nn", "fs.viewfs.impl.disable.cache": "true"}
+    settings |= {f"fs.viewfs.mounttable.nn.link./{mount}": tmp_path.as_uri() for mount in ("p", "alias")}
+    with session(None, settings, tables=False):
+        yield

@@ -1,14 +1,18 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import time
+import uuid
 from contextlib import suppress
 
 import psutil
 import pyarrow.parquet as pq
 import pytest
+
+from tests.files import files_in, write
 
 FILES, ROWS = 4, 5
 
@@ -66,3 +70,87 @@ def test_a_checkpoint_belongs_to_one_job(translate, tmp_path):
     assert "does not have their rows" in translate(*arguments).refusal
     (checkpoint / "sparkinfer/later.txt").write_text('{"format": 2}')
     assert "another format" in translate(*arguments).refusal
+
+
+LONG = "shop " * 99
+
+
+@pytest.fixture
+def stopped(translate, tmp_path):
+    """A run that has finished a.txt, and failed on a row of b.txt. Gives the way to run it again."""
+    for time_, (name, text) in enumerate({"a.txt": "Good.", "b.txt": f"Who?\n{LONG}"}.items()):
+        write(tmp_path / "in", {name: text})
+        os.utime(tmp_path / "in" / name, (1e9, 1e9 + time_))
+
+    def run(*more):
+        places = (tmp_path / "in", "-o", tmp_path / "out", "--checkpoint", tmp_path / "checkpoint")
+        return translate(*places, "--max-length", 40, "--max-new-tokens", 2, "--long-text", "error", *more)
+
+    assert run().refusal.endswith("pass --on-error 'null'.\n")
+    return run
+
+
+def texts_in(folder):
+    return sorted(pq.read_table(folder)["text"].to_pylist())
+
+
+def test_a_failed_run_goes_on_with_the_flag_that_it_names(stopped, tmp_path):
+    assert "on-error was 'raise', not 'report'" in stopped("--on-error", "report").refusal
+    assert ": 1 failed" in stopped("--on-error", "null").err
+    assert texts_in(tmp_path / "out") == ["Good.", "Who?", LONG]
+    assert stopped("--long-text", "truncate").err.startswith("0 rows in ")
+
+
+def test_a_failed_run_goes_on_with_the_mended_file_and_notices_what_moves_afterwards(stopped, tmp_path):
+    source, out = tmp_path / "in", tmp_path / "out"
+    write(source, {"b.txt": "Who?\nMended."})
+    users = write(out, {"part-list.txt": "mine"})
+    assert stopped().err.startswith("2 rows in ")
+    assert users.items() <= files_in(out).items()
+    (out / "part-list.txt").unlink()
+    assert texts_in(out) == ["Good.", "Mended.", "Who?"]
+
+    (source / "a.txt").unlink()
+    write(source, {"c.txt": "Good."})
+    assert re.search(r"c\.txt are already in the output.*a\.txt is gone", stopped().refusal)
+    write(source, {"c.txt": "Shop."})
+    assert re.match(r"Finished, and no longer in the input: \S+a\.txt.*\n1 row in ", stopped().err)
+
+    part = max(out.glob("part-*"), key=lambda file: pq.read_metadata(file).num_rows)
+    part.rename(tmp_path / "part")
+    assert f"{part.name} was deleted" in stopped().refusal
+    part.write_bytes(b"cut short")
+    assert f"{part.name} was deleted or changed" in stopped().refusal
+    (tmp_path / "part").rename(part)
+    shutil.rmtree(out / "_spark_metadata")
+    assert "lost its _spark_metadata" in stopped().refusal
+    assert texts_in(out) == ["Good.", "Mended.", "Shop.", "Who?"]
+
+
+def test_a_failed_file_that_was_set_aside_is_not_taken_for_finished(stopped, tmp_path):
+    (tmp_path / "in/b.txt").rename(tmp_path / "b.txt")
+    assert stopped().err.startswith("0 rows in ")
+    (tmp_path / "b.txt").rename(tmp_path / "in/b.txt")
+    assert "files with new names" in stopped("--on-error", "null").refusal
+    (tmp_path / "in/b.txt").rename(tmp_path / "in/c.txt")
+    assert stopped("--on-error", "null").err.startswith("2 rows in ")
+
+
+def test_a_remote_run_resumes_under_any_spelling_and_without_the_options_of_a_later_release(
+    viewfs, translate, tmp_path
+):
+    write(tmp_path, {"in/a.txt": "Good."})
+    assert translate("viewfs://nn/p/in", "-o", "viewfs://nn/p/out", "--checkpoint", "viewfs:///p/c").status == 0
+    (record,) = (tmp_path / "c/sparkinfer").glob("part-*")
+    older = json.loads(record.read_text().replace('"viewfs://nn/p/in"', '"viewfs:///p/in"'))
+    del older["run"], older["job"]["precision"]
+    record.write_text(json.dumps(older))
+    record.with_name(f".{record.name}.crc").unlink(missing_ok=True)
+    part = next((tmp_path / "out").glob("part-*"))
+    shutil.copy(part, part.with_name(f"part-00000-{uuid.uuid4()}-c000.snappy.parquet"))  # As a killed step leaves.
+
+    write(tmp_path, {"in/b.txt": "Who?"})
+    again = ("viewfs:///p/in", "-o", "viewfs:///p/out/", "--checkpoint", "viewfs://nn/p/c")
+    assert "precision was 'auto'" in translate(*again, "--precision", "float32").refusal
+    assert translate(*again).err.startswith("1 row in ")
+    assert texts_in(tmp_path / "out") == ["Good.", "Who?"]

@@ -13,6 +13,7 @@ from sparkinfer.cli import inference
 from sparkinfer.cli.flags import VERBS
 from sparkinfer.cli.planning import plan_job
 from sparkinfer.runner.counters import Counters
+from tests.files import files_in
 from tests.helpers import generate, pipeline
 from tests.tiny import SENTENCES
 
@@ -41,22 +42,26 @@ def test_without_an_output_only_the_first_rows_are_run_and_printed(translate, so
 
 def test_json_lines_output_keeps_nulls_and_is_replaced_only_when_asked(translate, source, marian, tmp_path):
     out = tmp_path / "out"
-    out.mkdir()
-    (out / "old").write_text("kept")
+    assert translate(source, "-o", out, "--result-column", "french").status == 0
+    before = files_in(out)
     assert "--overwrite" in translate(source, "-o", out).refusal
-    assert (out / "old").read_text() == "kept"
+    failing = ("--max-length", 3, "--long-text", "error")
+    assert "--on-error" in translate(source, "-o", out, "--overwrite", *failing).refusal
+    assert files_in(out) == before
     ran = translate(source, "-o", out, "--output-format", "jsonl", "--overwrite")
     assert re.match(r"2 rows in .* rows/s\): 0 failed, \d cut, 1 null", ran.err)
     assert [json.loads(line) for file in out.glob("*.json") for line in file.read_text().splitlines()] == [
         {"id": "007", "Text": TEXT, "translation": generate(marian, [TEXT])[0]},
         {"id": "008", "Text": None, "translation": None},
     ]
-    assert not (out / "old").exists()
+    assert not list(out.rglob("*.parquet"))
 
 
 def test_parquet_keeps_its_other_columns(spark, command, encoder, tmp_path):
     model = encoder("bert", "sequence")
-    table = pa.table({"a.b": [TEXT], "n": pa.array([7], pa.int16()), "day": [datetime(2024, 5, 1).date()]})
+    table = pa.table({"a.b": [TEXT], "n": pa.array([7], pa.int16()), "day": [datetime(1, 1, 1).date()]})
+    for name, moment in {"until": datetime(9999, 12, 31), "since": datetime(1500, 1, 1, 0, 0, 0, 1)}.items():
+        table = table.append_column(name, pa.array([moment], pa.timestamp("us", "UTC")))
     pq.write_table(table, tmp_path / "a.parquet")
     ran = command("classify", tmp_path / "a.parquet", "-m", model, "-c", "a.b", "-o", tmp_path / "out")
     assert ran.status == 0, ran.err
@@ -70,7 +75,7 @@ def test_parquet_keeps_its_other_columns(spark, command, encoder, tmp_path):
 def test_each_verbs_flags_reach_its_task(verb, encoder, marian):
     heads = {"ner": "token", "classify": "sequence", "embed": "embedding"}
     values = {"source_lang": "en", "target_lang": "fr", "prefix": "a", "num_beams": 2, "max_new_tokens": 5}
-    values |= {"aggregation": "max", "top_k": 2, "prompt": "b"}
+    values |= {"aggregation": "max", "top_k": 2, "prompt": "b: "}
     own = {name: values[name] for name in VERBS[verb].flags}
     job = plan_job(VERBS[verb].task, str(encoder("bert", heads[verb]) if verb in heads else marian), own)
     assert job.arguments == own

@@ -1,0 +1,120 @@
+"""The files of the input: those that Spark will read, and those that it would pass over in silence."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+import click
+from click import ClickException
+from pyspark.sql import SparkSession
+
+from sparkinfer import deletion
+from sparkinfer.cli.hadoop import HadoopPath
+from sparkinfer.cli.places import File, first_few, list_files, literally, local, open_path, shown
+from sparkinfer.spark.session import is_connect
+
+FORMATS = {
+    **dict.fromkeys([".parquet", ".pq"], "parquet"),
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl"),
+    **dict.fromkeys([".csv", ".tsv"], "csv"),
+    ".txt": "text",
+}
+COMPRESSED = (".gz", ".bz2", ".deflate", ".lz4", ".snappy", ".zst")
+SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
+
+_TABLE_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
+_NOT_DATA = re.compile(
+    r"/(_SUCCESS|_(started|committed)_\w+|_(common_|spark_)?metadata|_temporary|_sparkinfer[-_][^/]+"
+    r"|\.git|\.ipynb_checkpoints|\.DS_Store|\._[^/]+)(/|$)"
+)
+"""What Spark, and tools on the user's machine, keep beside the data."""
+
+
+def suffix_of(place: str) -> str:
+    """The one before any of compression."""
+    path = PurePosixPath(place.lower())
+    return (path.with_suffix("") if path.suffix in COMPRESSED else path).suffix
+
+
+def list_input(spark: SparkSession, place: str) -> tuple[str, list[File]]:
+    """Gives the pattern for Spark's readers, and the files that they will read."""
+    path = open_path(spark, place)
+    pattern = literally(place) if path and path.exists() else place
+    present = list(_walk(spark, place))
+    if colons := [file for file in present if local(file) and ":" in PurePosixPath(file).name and _is_visible(file)]:
+        raise ClickException(f"Spark cannot read a file with a colon in its name. Rename {first_few(colons)}.")
+    files = list_files(spark, pattern)
+    if files is None:
+        raise ClickException(f"There is nothing at {shown(place)}. Check the path, or write table:NAME.")
+    if not files:
+        raise ClickException(
+            f"{shown(place)} has no data. Spark ignores empty files, and names that start with _ or a dot."
+        )
+    if files[0].place != place:
+        _refuse_tables(spark, place, present)
+        if left_out := _left_out(spark, place, present, files):
+            click.echo(
+                f"Left out: {first_few(left_out)}. Spark passes over names that start with _ or a dot, and files "
+                "that a folder's _spark_metadata does not list. Rename or move them to have them read.",
+                err=True,
+            )
+    return pattern, files
+
+
+def _walk(spark: SparkSession, place: str) -> Iterator[str]:
+    """Every file that `place` names, as far as this session can see."""
+    path = open_path(spark, place)
+    if path and path.exists():
+        roots: list[Path | HadoopPath] = [path]
+    else:
+        roots = [] if is_connect(spark) else [*HadoopPath.of(spark, place).matches()]
+    for root in roots:
+        name = f"file:{root}" if isinstance(root, Path) else str(root)
+        yield from [f"{name}/{file}" for file in deletion.names_in(local(name) or root)] or [name]
+
+
+def _is_visible(file: str) -> bool:
+    return not PurePosixPath(file).name.startswith(("_", "."))
+
+
+def _refuse_tables(spark: SparkSession, place: str, present: list[str]) -> None:
+    """A table's log may be in the input, or in a folder above it."""
+    fixed = place if _exists(spark, place) else re.split(r"/[^/]*[*?\[{]", place)[0]
+    steps = fixed.split("/")
+    above = ["/".join(steps[:depth]) for depth in range(len(steps), 2 if "://" in fixed else 1, -1)]
+    for log, kind in _TABLE_LOGS.items():
+        inside = [file.partition(f"/{log}/")[0] for file in (f"{file}/" for file in present) if f"/{log}/" in file]
+        for table in inside or (folder for folder in above if _exists(spark, f"{folder}/{log}")):
+            raise ClickException(
+                f"{shown(table)} is a {kind} table, whose files hold old rows too. Name it as table:NAME."
+            )
+
+
+def _exists(spark: SparkSession, place: str) -> bool:
+    with suppress(Exception):  # A folder above the input may be closed to this user. Each filesystem has its own error.
+        path = open_path(spark, place)
+        return path.exists() if path else list_files(spark, literally(place)) is not None
+    return False
+
+
+def _left_out(spark: SparkSession, place: str, present: list[str], files: list[File]) -> list[str]:
+    suffixes = {suffix_of(file.place) for file in files}
+    if not present:  # Spark Connect can tell only whether a glob matches.
+        globs = [f"{place}/{hidden}{suffix}" for suffix in suffixes if suffix for hidden in ("_*", "_*/*")]
+        return [glob for glob in globs if "=" not in files[0].place and list_files(spark, glob) is not None]
+    read, start = {file.place for file in files}, len(place.rpartition("/")[0])
+    return [
+        file
+        for file in present
+        if file not in read
+        and (suffix_of(file) in suffixes or suffix_of(file) in FORMATS)
+        and not _NOT_DATA.search(file, start)
+        and not _is_empty(open_path(spark, file))
+    ]
+
+
+def _is_empty(path: Path | HadoopPath | None) -> bool:
+    if isinstance(path, Path):
+        return path.is_dir() or (path.exists() and not path.stat().st_size)
+    return not (path and path.size())

@@ -1,0 +1,111 @@
+"""Proves that a folder or a table is an earlier output of the command, before `--overwrite` replaces it.
+
+An output is marked once it is whole. One without a mark, from a checkpointed run or from the first release, is known
+by Spark's names for its files together with its last column.
+"""
+
+import json
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from click import ClickException
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.types import NumericType
+
+from sparkinfer import deletion
+from sparkinfer.cli import tables
+from sparkinfer.cli.hadoop import HadoopPath
+from sparkinfer.cli.places import first_few, literally, open_path, shown
+
+PART = re.compile(
+    r"part-\d+-(?:tid-\d+-)?(?P<job>[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})[-\d]*[-.]c\d{3,}"
+    r"(?:\.\w+)?\.(?P<format>parquet|json)(?:\.(?:gz|bz2|deflate|lz4|snappy|zst))?"
+)
+_MARK, _PROPERTY = "_sparkinfer_wrote_", "sparkinfer.output"
+_BOOKKEEPING = re.compile(
+    rf"_SUCCESS|_(started|committed)_\w+|{_MARK}[-0-9a-f]{{36}}|_temporary(/\d+(/.*)?)?"
+    r"|_spark_metadata(/(\d+(\.compact)?|\..*\.tmp))?"
+)
+
+
+def mark_folder(folder: Path | HadoopPath) -> None:
+    """Spark names the parts of one write after its job, and so does the mark."""
+    for job in {part["job"] for part in _parts(deletion.names_in(folder))}:
+        (folder / f"{_MARK}{job}").touch()
+
+
+def mark_table(spark: SparkSession, table: str) -> None:
+    spark.sql(f"ALTER TABLE {table} SET TBLPROPERTIES ('{_PROPERTY}' = 'true')")
+
+
+def earlier_files(spark: SparkSession, place: str, result_columns: Collection[str]) -> list[str]:
+    """Everything in the folder, if it is all ours."""
+    folder = open_path(spark, place)
+    if folder is None:
+        raise ClickException(
+            f"{place} exists, and Spark Connect cannot show what it holds. Delete it yourself, or choose another "
+            "--output."
+        )
+    if not folder.is_dir():
+        raise _refusal(shown(place), "it is a file, and an output is a folder")
+    names = _only_sparks_files(shown(place), folder)
+    marked = {name.rpartition(_MARK)[2] for name in names if _MARK in name}
+    if unmarked := [part for part in _parts(names) if part["job"] not in marked]:
+        is_one_write = len({part["job"] for part in _parts(names)}) == 1
+        is_one_stream = "_SUCCESS" not in names and (folder / "_spark_metadata").exists()
+        if not (is_one_write or is_one_stream) or not _parts_end_with(spark, place, unmarked, result_columns):
+            raise _refusal(shown(place), "it holds another job's rows")
+    return names
+
+
+def check_table(spark: SparkSession, table: str, result_columns: Collection[str]) -> None:
+    about, name = tables.details(spark, table), f"The table {table}"
+    if about.get("Type") != "MANAGED":
+        raise _refusal(name, "it is a view or an external table")
+    if f"{_PROPERTY}=" not in about.get("Table Properties", "") and not _ends_with(spark.table(table), result_columns):
+        raise _refusal(name, "it holds another job's rows")
+    # Spark would delete the table's whole folder.
+    place = tables.location(spark, table) if about.get("Provider") == "parquet" else None
+    if place and (folder := open_path(spark, place)):
+        _only_sparks_files(name, folder)
+
+
+def _only_sparks_files(name: str, folder: Path | HadoopPath) -> list[str]:
+    names = deletion.names_in(folder)
+    if others := [file for file in names if not _is_sparks(file) or (folder / file).is_symlink()]:
+        raise _refusal(name, f"it holds {first_few(others)}")
+    return names
+
+
+def _is_sparks(name: str) -> bool:
+    name = re.sub(r"(^|/)\.([^/]+)\.crc$", r"\1\2", name)
+    return bool(PART.fullmatch(name) or _BOOKKEEPING.fullmatch(name)) or deletion.is_scratch(name)
+
+
+def _parts(names: Iterable[str]) -> list[re.Match[str]]:
+    return list(filter(None, map(PART.fullmatch, names)))
+
+
+def _parts_end_with(spark: SparkSession, place: str, parts: list[re.Match[str]], names: Collection[str]) -> bool:
+    files = [literally(f"{place}/{part[0]}") for part in parts]
+    if parts[0]["format"] == "parquet":
+        # A killed step leaves parts that are cut short.
+        return _ends_with(spark.read.options(ignoreCorruptFiles=True, mergeSchema=True).parquet(*files), names)
+    for (line,) in spark.read.text(files).head(1):
+        name, value = json.loads(line).popitem()
+        return name in names and not isinstance(value, int | float)
+    return True
+
+
+def _ends_with(frame: DataFrame, names: Collection[str]) -> bool:
+    """No result is a bare number, as the `prediction` of Spark ML is."""
+    last = frame.schema.fields[-1]
+    return last.name in names and not isinstance(last.dataType, NumericType)
+
+
+def _refusal(name: str, reason: str) -> ClickException:
+    return ClickException(
+        f"{name} is not just an earlier output of sparkinfer: {reason}. --overwrite replaces nothing else. Choose "
+        "another --output, or remove that yourself."
+    )

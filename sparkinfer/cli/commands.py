@@ -31,20 +31,23 @@ def _help_if_bare(context: click.Context) -> None:
 
 
 def _add_verb(name: str, verb: Verb) -> None:
-    def command(model: str, master: str | None, conf: dict[str, str], **values: Any) -> None:
+    def command(model: str | None, master: str | None, conf: dict[str, str], **values: Any) -> None:
         from sparkinfer.cli.inference import infer
         from sparkinfer.cli.reading import Input
         from sparkinfer.cli.starting import session
         from sparkinfer.cli.writing import Output
 
         source, output = take(Input, values), take(Output, values)
+        if "question" in verb.flags and (values["question"] is None) == (values["question_column"] is None):
+            raise click.UsageError("Pass either --question or --question-column.")
         with session(master, conf, tables=bool(source.table or output.table)) as spark:
-            infer(spark, source, output, verb.task, model, given(values))
+            infer(spark, source, output, verb, model, given(values))
 
     declare = flags.together(
         flags.READING,
-        flags.MODEL,
-        *(flags.OF_TASKS[flag] for flag in verb.flags),
+        verb.model,
+        flags.LOADING,
+        flags.of_verbs([name]),
         click.option("--result-column", default=verb.result_column, show_default=True, help="The new column."),
         flags.WRITING,
         flags.RUNNING,
@@ -64,8 +67,9 @@ def _tried(name: str, kind: Any, what: str) -> flags.Flag:
 @sparkinfer.command(epilog=_INPUT)
 @flags.READING
 @flags.MODEL
-@flags.TASK
-@flags.together(*flags.OF_TASKS.values())
+@flags.LOADING
+@flags.task(flags.TUNABLE)
+@flags.of_verbs(flags.TUNABLE)
 @click.option("--sample", type=POSITIVE, default=256, show_default=True, help="How many rows to time.")
 @click.option("--threads", type=POSITIVE, default=1, show_default=True, help="Your spark.task.cpus.")
 @_tried("backend", click.Choice(get_args(BackendName)), "Try only these. Repeat the flag for several.")
@@ -92,7 +96,7 @@ def tune(model: str, task: str | None, sample: int, master: str | None, conf: di
 @sparkinfer.command()
 @click.argument("model")
 @click.argument("folder")
-@flags.TASK
+@flags.task(flags.VERBS)
 @flags.OVERWRITE
 @flags.FINDING
 def prepare(model: str, folder: str, task: str | None, overwrite: bool, **values: Any) -> None:

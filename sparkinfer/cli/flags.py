@@ -2,7 +2,8 @@
 
 import codecs
 import logging
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
 from typing import Any, NamedTuple, TypeVar, get_args
 
@@ -69,6 +70,21 @@ def _conf(_context: object, _flag: object, values: tuple[str, ...]) -> dict[str,
     return dict(value.split("=", 1) for value in values)
 
 
+def _terms(_context: object, _flag: object, values: tuple[str, ...]) -> list[str] | None:
+    return list(values) or None
+
+
+def _labels(_context: object, _flag: object, values: tuple[str, ...]) -> list[str] | None:
+    return [label.strip() for value in values for label in value.split(",")] or None
+
+
+def _patterns(_context: object, _flag: object, values: tuple[str, ...]) -> list[re.Pattern[str]] | None:
+    try:
+        return list(map(re.compile, values)) or None
+    except re.error as error:
+        raise click.BadParameter(f"It is no regular expression: {error}.") from None
+
+
 def _verbose(_context: object, _flag: object, value: bool) -> None:
     if value:
         log.setLevel(logging.INFO)
@@ -90,8 +106,9 @@ FINDING = together(
     CACHE_DIR,
     VERBOSE,
 )
-MODEL = together(
-    click.option("--model", "-m", required=True, help="A Hub name, a folder or an MLflow URI."),
+MODEL = click.option("--model", "-m", required=True, help="A Hub name, a folder or an MLflow URI.")
+OPTIONAL_MODEL = click.option("--model", "-m", help="An entity tagger. Without one, only patterns are masked.")
+LOADING = together(
     FINDING,
     DEVICE,
     MAX_LENGTH,
@@ -134,9 +151,35 @@ OF_TASKS = {
     "source_lang": click.option("--source-lang", metavar="CODE", help="The text's language."),
     "target_lang": click.option("--target-lang", metavar="CODE", help="The language to translate into."),
     "prefix": click.option("--prefix", help="The instruction to put before each text."),
+    "keep": click.option(
+        "--keep", multiple=True, callback=_terms, metavar="TERM", help="Never translate this. Repeatable."
+    ),
+    "keep_pattern": click.option(
+        "--keep-pattern", multiple=True, callback=_patterns, metavar="REGEX", help="Nor what this matches."
+    ),
     "num_beams": click.option("--num-beams", type=POSITIVE, metavar="N", help="1 is greedy search."),
     "max_new_tokens": click.option("--max-new-tokens", type=POSITIVE, metavar="N", help="The longest output."),
     "aggregation": click.option("--aggregation", help="first (the default), average, max, simple or none."),
+    "ignore_labels": click.option(
+        "--ignore-labels",
+        multiple=True,
+        callback=_labels,
+        metavar="A,B",
+        help="Those that mark no entity, in place of O.",
+    ),
+    "labels": click.option(
+        "--labels", multiple=True, callback=_labels, metavar="A,B", help="Those to mask. The default is all."
+    ),
+    "question": click.option("--question", help="What to ask of every row."),
+    "question_column": click.option(
+        "--question-column", metavar="NAME", help="Or the column that has each row's question."
+    ),
+    "max_answer_len": click.option(
+        "--max-answer-len", type=POSITIVE, metavar="N", help="The longest answer, in tokens."
+    ),
+    "handle_impossible_answer": click.option(
+        "--handle-impossible-answer", is_flag=True, default=None, help="Give an empty answer where there is none."
+    ),
     "top_k": click.option("--top-k", type=POSITIVE, metavar="N", help="Also give the N best labels."),
     "prompt": click.option("--prompt", help="Text to put before each row, or the name of a model's prompt."),
 }
@@ -147,16 +190,44 @@ class Verb(NamedTuple):
     result_column: str
     summary: str
     flags: tuple[str, ...]
+    model: Flag = MODEL
+    keeps_text: bool = True
 
 
 _GENERATING = ("prefix", "num_beams", "max_new_tokens")
 VERBS = {
     "translate": Verb(
-        "translation", "translation", "Translate each row.", ("source_lang", "target_lang", *_GENERATING)
+        "translation",
+        "translation",
+        "Translate each row.",
+        ("source_lang", "target_lang", "keep", "keep_pattern", *_GENERATING),
     ),
-    "ner": Verb("ner", "entities", "Find the named entities in each row.", ("aggregation",)),
+    "ner": Verb("ner", "entities", "Find the named entities in each row.", ("aggregation", "ignore_labels")),
+    "redact": Verb(
+        "redaction",
+        "redacted",
+        "Replace each text with one whose personal data is masked.",
+        ("labels",),
+        OPTIONAL_MODEL,
+        keeps_text=False,
+    ),
     "classify": Verb("classification", "prediction", "Label each row.", ("top_k",)),
     "embed": Verb("embedding", "embedding", "Make a vector of each row.", ("prompt",)),
     "summarize": Verb("summarization", "summary", "Summarise each row.", _GENERATING),
+    "answer": Verb(
+        "question_answering",
+        "answer",
+        "Find the answer to a question in each row.",
+        ("question", "question_column", "max_answer_len", "handle_impossible_answer"),
+    ),
 }
-TASK = click.option("--task", type=click.Choice(list(VERBS)), help="The default is what the model was trained for.")
+TUNABLE = [name for name, verb in VERBS.items() if "question" not in verb.flags]
+"""A trial times one column of text."""
+
+
+def task(verbs: Iterable[str]) -> Flag:
+    return click.option("--task", type=click.Choice(list(verbs)), help="The default is what the model was trained for.")
+
+
+def of_verbs(verbs: Iterable[str]) -> Flag:
+    return together(*(OF_TASKS[flag] for flag in dict.fromkeys(flag for verb in verbs for flag in VERBS[verb].flags)))

@@ -9,12 +9,13 @@ from datetime import timedelta
 from typing import Any
 
 import click
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame, SparkSession, functions
 
 from sparkinfer.cli.columns import column, find
+from sparkinfer.cli.flags import Verb
 from sparkinfer.cli.places import shown
 from sparkinfer.cli.planning import plan_job
-from sparkinfer.cli.reading import Input, open_input
+from sparkinfer.cli.reading import Input, Opened, open_input, text_column
 from sparkinfer.cli.resuming import Checkpoint
 from sparkinfer.cli.writing import Destination, Output, print_rows
 from sparkinfer.models.cache import Cache, stable_key
@@ -29,23 +30,30 @@ from sparkinfer.udfs.metrics import metrics
 _SECONDS_BETWEEN_LOG_LINES = 30
 
 
-def infer(spark: SparkSession, given: Input, output: Output, task: str, model: str, keywords: dict[str, Any]) -> None:
+def infer(
+    spark: SparkSession, given: Input, output: Output, verb: Verb, model: str | None, values: dict[str, Any]
+) -> None:
     source = open_input(spark, given)
-    if taken := find(output.result_column, source.frame.columns):
+    asked = {name: value for name, value in values.items() if name in ("question", "question_column")}
+    keywords = {name: value for name, value in values.items() if name not in asked}
+    inputs = [*_question(source, given, **asked), column(source.text)]
+    kept = [name for name in source.frame.columns if verb.keeps_text or name != source.text]
+    if taken := find(output.result_column, kept):
         raise click.ClickException(f"The input already has a column {taken!r}. Name the new one with --result-column.")
     destination, checkpoint = Destination(spark, output) if output.output else None, None
     if destination:
         destination.check_safe(source, model)
         if output.checkpoint:
-            checkpoint = Checkpoint(spark, source, destination)
+            checkpoint = Checkpoint(spark, source, destination, kept)
         else:
             destination.check_free()
 
-    job = plan_job(task, model, keywords)
+    job = plan_job(verb.task, model, keywords, is_under_way=bool(checkpoint and checkpoint.has_rows))
     udf = as_udf(job)
 
     def with_results(frame: DataFrame) -> DataFrame:
-        return with_inference(frame, output.result_column, udf(column(source.text)))
+        result = with_inference(frame, output.result_column, udf(*inputs))
+        return result.select(*map(column, [*kept, output.result_column]))
 
     # The model is in a job's last stage, whose tasks Spark counts once however often they are retried.
     counted = None if is_connect(spark) else udf
@@ -55,7 +63,7 @@ def infer(spark: SparkSession, given: Input, output: Output, task: str, model: s
         print_rows(with_results(source.frame.limit(output.rows)))
         ending = "These are the first rows only: --output writes them all."
     elif checkpoint:
-        checkpoint.claim(given, job, job.revision or _version(model, keywords))
+        checkpoint.claim(given, job, job.revision or _version(model, keywords), asked)
         with _progress(counted, None if checkpoint.is_resumed else source.rows):
             checkpoint.write(with_results(rebalance(checkpoint.rows())))
         ending = f"{'Resumed, and finished' if checkpoint.is_resumed else 'Wrote'} {shown(destination.place)}."
@@ -67,8 +75,18 @@ def infer(spark: SparkSession, given: Input, output: Output, task: str, model: s
     click.echo(f"{summary} {ending}", err=True)
 
 
-def _version(model: str, keywords: dict[str, Any]) -> str:
+def _question(
+    source: Opened, given: Input, question: str | None = None, question_column: str | None = None
+) -> list[Column]:
+    if question_column is not None:
+        return [column(text_column(source.frame, given.source, question_column, "--question-column"))]
+    return [] if question is None else [functions.lit(question)]
+
+
+def _version(model: str | None, keywords: dict[str, Any]) -> str | None:
     """Changes with a folder's files. The prepared model's key would also change with transformers."""
+    if model is None:
+        return None
     return stable_key("files", resolve(model, keywords, Cache(keywords.get("cache_dir"))).identity)
 
 

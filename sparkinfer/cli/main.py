@@ -14,8 +14,8 @@ from sparkinfer.logs import log
 # The library's messages name keywords, and this user has flags.
 _KEYWORD = re.compile(
     r"(?<![\w/.'-])(?:(backend|device|precision|batch_size|cache_dir|long_text|max_length|max_new_tokens"
-    r"|num_beams|on_error|source_lang|target_lang|top_k)=|(trust_remote_code)(?:=True)?"
-    r"|(batch_size|cache_dir|long_text|max_length|max_new_tokens|source_lang|target_lang|top_k)\b)"
+    r"|num_beams|on_error|source_lang|target_lang|top_k|labels|ignore_labels|prompt)=|(trust_remote_code)(?:=True)?"
+    r"|(batch_size|cache_dir|long_text|max_length|max_new_tokens|source_lang|target_lang|top_k|ignore_labels)\b)"
 )
 _FROM_A_WORKER = re.compile(r"sparkinfer\.errors\.\w+: (.+)")
 

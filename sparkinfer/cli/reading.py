@@ -59,7 +59,7 @@ def open_input(spark: SparkSession, given: Input) -> Opened:
         if not spark.catalog.tableExists(name):
             raise ClickException(f"There is no table {name}. Check its name, and Spark's catalogue.")
         frame = spark.table(name)
-        text, folder = _text_column(frame, given), tables.location(spark, name)
+        text, folder = text_column(frame, given.source, given.column), tables.location(spark, name)
         return Opened(given.source, folder, frame, lambda o: spark.readStream.options(**o).table(name), text, [], None)
     place = locate(spark, given.source)
     pattern, files = list_input(spark, place)
@@ -76,7 +76,15 @@ def open_input(spark: SparkSession, given: Input) -> Opened:
 
     read, rows = _reader(spark, given, files, partial(load, None))
     frame = read(partial(load, None))
-    return Opened(place, place, frame, lambda o: read(partial(load, o)), _text_column(frame, given), files, rows)
+    return Opened(
+        place,
+        place,
+        frame,
+        lambda o: read(partial(load, o)),
+        text_column(frame, given.source, given.column),
+        files,
+        rows,
+    )
 
 
 def _reader(
@@ -148,14 +156,13 @@ def _has_plain_subfolders(place: str, files: list[File]) -> bool:
     return False
 
 
-def _text_column(frame: DataFrame, given: Input) -> str:
-    name = find(given.column, frame.columns)
+def text_column(frame: DataFrame, source: str, wanted: str, flag: str = "--column") -> str:
+    name = find(wanted, frame.columns)
     if name is None:
         raise ClickException(
-            f"{given.source} has no column {given.column!r}: it has {listed(frame.columns)}. "
-            "Name the one that has the text with --column."
+            f"{source} has no column {wanted!r}: it has {listed(frame.columns)}. Name one of them with {flag}."
         )
-    kind = frame.schema[name].dataType.simpleString()
+    kind = frame.schema[name].dataType.simpleString().partition("<")[0]
     if not kind.startswith(("string", "varchar", "char", "void")):
-        raise ClickException(f"The column {name!r} is {kind.partition('<')[0]}, not text. Name another with --column.")
+        raise ClickException(f"The column {name!r} is {kind}, not text. Name another with {flag}.")
     return name

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import re
 from dataclasses import asdict
 from typing import Any
 
@@ -33,9 +32,10 @@ _AGAIN = "use a new --checkpoint and --output"
 
 
 class Checkpoint:
-    def __init__(self, spark: SparkSession, source: Opened, output: Destination) -> None:
+    def __init__(self, spark: SparkSession, source: Opened, output: Destination, kept: list[str]) -> None:
+        """`kept` are the input's columns that go to the output."""
         assert output.given.checkpoint
-        self._spark, self._source, self._output = spark, source, output
+        self._spark, self._source, self._output, self._kept = spark, source, output, kept
         self._place = locate(spark, output.given.checkpoint)
         self._stream = f"{self._place}/stream"
         self._name = f"The checkpoint {shown(self._place)}"
@@ -48,11 +48,12 @@ class Checkpoint:
         self.is_resumed = bool(self._records)
         if not self.is_resumed:
             output.check_free()
-        self._last_step = self._check_output() if self.is_resumed else -1
-        self._finished = stream_logs.files_read(spark, self._stream, self._last_step)
+        last_step = self._check_output() if self.is_resumed else -1
+        self.has_rows = last_step >= 0
+        self._finished = stream_logs.files_read(spark, self._stream, last_step)
         self._check_input()
 
-    def claim(self, given: Input, job: Job, model_version: object) -> None:
+    def claim(self, given: Input, job: Job, model_version: object, asked: dict[str, str]) -> None:
         """Records what this run is, and refuses it if its rows would not belong with those that are written."""
         source, output, info = self._source, self._output, job.info()
         settings = {
@@ -60,6 +61,7 @@ class Checkpoint:
             "columns": source.frame.schema.simpleString(),
             "column": source.text,
             **{name: getattr(given, name) for name in ("encoding", "delimiter", "skip_rows")},
+            **asked,
             "output": shown(output.place),
             "output_format": output.format,
             "result_column": output.given.result_column,
@@ -105,7 +107,7 @@ class Checkpoint:
             if not table_in(earlier[name]):
                 earlier[name] = shown(locate(self._spark, earlier[name]))
         # A table has its columns from the start. A folder is bound by nothing until it has rows.
-        is_bound = self._last_step >= 0 or self._output.table
+        is_bound = self.has_rows or self._output.table
         for name in now | earlier if is_bound else ("input", "output"):
             was, new = earlier.get(name), now.get(name)
             if was != new and not _may_change(name, earlier, now):
@@ -166,13 +168,16 @@ class Checkpoint:
         click.echo(f"Finished, and no longer in the input: {first_few(gone)}. Their rows stay in the output.", err=True)
 
     def _already_written(self, files: set[str]) -> set[str]:
-        """Those of the files whose every row is in the output, which has all of the input's columns."""
+        """Those of the files whose every row is in the output, as far as the columns that it kept can tell."""
+        if not self._kept:
+            return files
         spark, rows, output = self._spark, self._source.frame, self._output
         if output.table:
             written = spark.table(output.table)
         else:
-            written = spark.read.load(literally(output.place), output.format, rows.schema, **output.options)
-        digest = functions.sha2(functions.to_json(functions.struct(*map(column, rows.columns))), 256).alias("digest")
+            schema = rows.select(*map(column, self._kept)).schema
+            written = spark.read.load(literally(output.place), output.format, schema, **output.options)
+        digest = functions.sha2(functions.to_json(functions.struct(*map(column, self._kept))), 256).alias("digest")
         known = written.select(digest, functions.lit(1).alias("known")).distinct()
         by_file = rows.select(functions.input_file_name().alias("file"), digest).join(known, "digest", "left")
         whole = by_file.groupBy("file").agg(functions.count("known") == functions.count("*"))
@@ -225,7 +230,5 @@ def _defaults(job: Job) -> dict[str, Any]:
 
 
 def _as_json(settings: dict[str, Any]) -> dict[str, Any]:
-    def plain(value: object) -> object:
-        return {"pattern": value.pattern} if isinstance(value, re.Pattern) else repr(value)
-
-    return dict(json.loads(json.dumps(settings, default=plain)))
+    """As a record gives them back: a tuple becomes a list."""
+    return dict(json.loads(json.dumps(settings)))

@@ -12,6 +12,8 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 
+from sparkinfer import OptionError
+from sparkinfer.cli.planning import plan_job
 from tests.files import files_in, write
 
 FILES, ROWS = 4, 5
@@ -154,3 +156,10 @@ def test_a_remote_run_resumes_under_any_spelling_and_without_the_options_of_a_la
     assert "precision was 'auto'" in translate(*again, "--precision", "float32").refusal
     assert translate(*again).err.startswith("1 row in ")
     assert texts_in(tmp_path / "out") == ["Good.", "Who?"]
+
+
+def test_a_job_under_way_is_not_refused_for_what_an_earlier_release_accepted(encoder):
+    model = str(encoder("bert", "embedding"))
+    with pytest.raises(OptionError, match="not the name of a prompt"):
+        plan_job("embedding", model, {"prompt": "query"})
+    assert plan_job("embedding", model, {"prompt": "query"}, is_under_way=True).arguments == {"prompt": "query"}

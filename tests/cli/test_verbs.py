@@ -4,16 +4,20 @@ import subprocess
 import sys
 import time
 from datetime import datetime
+from unittest.mock import Mock
 
+import click
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from sparkinfer import question_answering_udf
+from sparkinfer.backends.base import Placement
 from sparkinfer.cli import inference
 from sparkinfer.cli.flags import VERBS
-from sparkinfer.cli.planning import plan_job
 from sparkinfer.runner.counters import Counters
-from tests.files import files_in
+from sparkinfer.runner.runner import Runner
+from tests.files import files_in, write
 from tests.helpers import generate, pipeline
 from tests.tiny import SENTENCES
 
@@ -71,14 +75,67 @@ def test_parquet_keeps_its_other_columns(spark, command, encoder, tmp_path):
     assert written["prediction"].to_pylist() == [pytest.approx(expected, abs=1e-4)]
 
 
-@pytest.mark.parametrize("verb", VERBS)
-def test_each_verbs_flags_reach_its_task(verb, encoder, marian):
-    heads = {"ner": "token", "classify": "sequence", "embed": "embedding"}
-    values = {"source_lang": "en", "target_lang": "fr", "prefix": "a", "num_beams": 2, "max_new_tokens": 5}
-    values |= {"aggregation": "max", "top_k": 2, "prompt": "b: "}
-    own = {name: values[name] for name in VERBS[verb].flags}
-    job = plan_job(VERBS[verb].task, str(encoder("bert", heads[verb]) if verb in heads else marian), own)
-    assert job.arguments == own
+@pytest.mark.parametrize(
+    ("line", "head", "arguments"),
+    [
+        (
+            "translate --source-lang en --target-lang fr --prefix a --num-beams 2 --max-new-tokens 5",
+            None,
+            {"source_lang": "en", "target_lang": "fr", "prefix": "a", "num_beams": 2, "max_new_tokens": 5},
+        ),
+        ("summarize --prefix a --num-beams 2", None, {"prefix": "a", "num_beams": 2}),
+        ("ner", "token", {}),
+        ("ner --aggregation max --ignore-labels O,LOC", "token", {"aggregation": "max", "ignore_labels": ["O", "LOC"]}),
+        ("redact --labels per,email --labels IP", "token", {"labels": ["per", "email", "IP"]}),
+        ("classify --top-k 2", "sequence", {"top_k": 2}),
+        ("embed --prompt b:", "embedding", {"prompt": "b:"}),
+        (
+            "answer --question a --max-answer-len 3 --handle-impossible-answer",
+            "span",
+            {"max_answer_len": 3, "handle_impossible_answer": True},
+        ),
+    ],
+    ids=range(8),
+)
+def test_each_verbs_flags_reach_its_task(spark, command, encoder, marian, tmp_path, monkeypatch, line, head, arguments):
+    monkeypatch.setattr(inference, "as_udf", stop := Mock(side_effect=click.Abort))
+    write(tmp_path, {"a.txt": TEXT})
+    ran = command(*line.split(), tmp_path / "a.txt", "-m", encoder("bert", head) if head else marian)
+    assert "Interrupted" in ran.refusal
+    assert stop.call_args.args[0].arguments == arguments
+
+
+def test_what_is_to_be_kept_is_not_translated(translate, tmp_path):
+    write(tmp_path, {"a.txt": "Acme Cloud\nSKU-12"})
+    keep = ("--keep", "Acme Cloud", "--keep-pattern", r"SKU-\d+")
+    assert [row["translation"] for row in translate(tmp_path / "a.txt", *keep).rows] == ["Acme Cloud", "SKU-12"]
+    assert "no regular expression" in translate(tmp_path / "a.txt", "--keep-pattern", "(").refusal
+
+
+def test_redacting_needs_no_model_and_leaves_the_text_out(spark, command, tmp_path):
+    write(tmp_path, {"in/a.csv": "id,text\n007,Mail anna@example.org from 192.0.2.7\n"})
+    assert command("redact", tmp_path / "in").rows == [{"id": "007", "redacted": "Mail [EMAIL] from [IP]"}]
+    assert "would mask nothing" in command("redact", tmp_path / "in", "--labels", "PER").refusal
+
+    line = ("redact", tmp_path / "in", "--result-column", "text", "--labels", "email")
+    line += ("-o", tmp_path / "out.jsonl", "--checkpoint", tmp_path / "checkpoint")
+    assert command(*line).err.startswith("1 row in ")
+    assert spark.read.json(str(tmp_path / "out.jsonl")).collect() == [("007", "Mail [EMAIL] from 192.0.2.7")]
+    (tmp_path / "in/a.csv").rename(tmp_path / "in/b.csv")
+    assert "it was renamed" in command(*line).refusal
+
+
+def test_a_question_is_asked_of_every_row_or_read_from_a_column(spark, command, encoder, tmp_path):
+    model, question = encoder("bert", "span"), "Who is it?"
+    write(tmp_path, {"a.jsonl": json.dumps({"text": TEXT, "asked": question})})
+    line = ("answer", tmp_path / "a.jsonl", "-m", model)
+    for asked, may_be_empty in [(("--question", question), False), (("--question-column", "Asked"), True)]:
+        (row,) = command(*line, *asked, *["--handle-impossible-answer"] * may_be_empty).rows
+        udf = question_answering_udf(model, handle_impossible_answer=may_be_empty)
+        assert row["answer"] == pytest.approx(
+            Runner(udf.job, Placement()).run([question], [TEXT]).to_pylist()[0], abs=1e-5
+        )
+    assert "either --question or" in command(*line).refusal
 
 
 def test_tables_are_read_and_written(spark, translate):

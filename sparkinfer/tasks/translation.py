@@ -18,11 +18,12 @@ from sparkinfer.tasks.base import Columns, Encoded, Refusal
 from sparkinfer.tasks.generating import Generating
 from sparkinfer.tasks.languages import Route, directions, find_code, iso_code
 from sparkinfer.tasks.lines import Span
-from sparkinfer.tasks.rich_text.attempts import Output, Result, Turns, translate
+from sparkinfer.tasks.rich_text.attempts import Result, translate
 from sparkinfer.tasks.rich_text.document import Document
 from sparkinfer.tasks.rich_text.keep import Keep, UserTerms
 from sparkinfer.tasks.rich_text.marks import has_letter
 from sparkinfer.tasks.rich_text.sentence import Sentence
+from sparkinfer.tasks.rich_text.turns import Output, Turns
 from sparkinfer.tasks.rich_text.vocabulary import Vocabulary
 
 _is_mere_space = re.compile("[ \u3000\u200b]*").fullmatch
@@ -84,7 +85,7 @@ class Translation(Generating[_State]):
         return columns[:1]
 
     def known_good(self, width: int) -> Columns:
-        return [["a"], [self.source]][:width]
+        return [["Good day"], [self.source]][:width]
 
     def encode(self, columns: Columns) -> Encoded[_State]:
         texts = columns[0]

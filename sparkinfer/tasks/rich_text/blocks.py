@@ -26,7 +26,15 @@ _LINE_OF_CODE = re.compile(
     re.MULTILINE | re.VERBOSE,
 )
 """People paste stack traces, commands and calls without a fence."""
-_MARGIN = re.compile(rf"(?:[\s>\ufeff]+|{LIST_MARKER.pattern}|\d+(?:\.\d+)+\. +|#{{1,6}} +|\[\^[\w-]+\]: +){{1,20}}")
+_MARGIN = re.compile(
+    rf"""(?:
+        [\s>\ufeff]+ | {LIST_MARKER.pattern} | \#{{1,6}}\ +
+        | \d+(?:\.\d+)+\.\ + | [A-Z]\)\ + | [a-z]\.\ +
+        | [\u2190-\u21ff\u25a0-\u27bf]\ +  # An arrow or a shape as a bullet.
+        | \[\^[\w-]+\]:\ +  # A footnote.
+    ){{1,20}}""",
+    re.VERBOSE,
+)
 _COLUMN_GAP = re.compile(r"\t+| {3,}|(?<= )[|•·](?= )|(?<= )#+$|\\$")
 
 

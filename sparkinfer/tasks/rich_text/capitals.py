@@ -38,8 +38,9 @@ def with_runs_in_usual_case(sentence: Sentence, vocabulary: Vocabulary) -> tuple
     def lower(run: regex.Match[str]) -> str:
         words = _WORD.findall(run[0])
         common = [word for word in words if len(word) > 1 and _is_common_word(word, vocabulary)]
-        # One short word may as well be a name or an abbreviation.
-        if len(common) * 2 <= len(words) or (len(common) == 1 and len(common[0]) < 5):
+        # One word that is short, or in quotes, may as well be an abbreviation or a name.
+        is_name = len(common) == 1 and (len(common[0]) < 5 or run.string.endswith(tuple("\"'“‘("), 0, run.start()))
+        if is_name or len(common) * 2 <= len(words):
             return run[0]
         usual = _usual_case(run[0], vocabulary)
         is_first = run.start() == 0 and run.string is sentence.parts[0].reads_as
@@ -57,16 +58,16 @@ def with_runs_in_usual_case(sentence: Sentence, vocabulary: Vocabulary) -> tuple
 
 def _is_common_word(word: str, vocabulary: Vocabulary) -> bool:
     stem = regex.split("['’]", word)[0]
-    return vocabulary.count_tokens(stem.lower()) == 1 and (len(word) < 4 or vocabulary.count_tokens(word) > 1)
+    return vocabulary.rarity(stem.lower())[0] == 1 and _usual_case(stem, vocabulary).islower()
 
 
 def _usual_case(text: str, vocabulary: Vocabulary) -> str:
-    """The case in which a word takes the fewest tokens is the one that the model saw most: "the", "Paris", "NATO"."""
+    """Each word in the case that the model saw most: "the", "Paris", "NATO"."""
 
     def usual(word: regex.Match[str]) -> str:
         if word[0][0] == "I" and word[0][1:2] in ("", "'", "’"):
             return word[0].capitalize()
         forms = (word[0].lower(), word[0].capitalize(), word[0])
-        return word[0].lower() if len(word[0]) == 1 else min(forms, key=vocabulary.count_tokens)
+        return word[0].lower() if len(word[0]) == 1 else min(forms, key=vocabulary.rarity)
 
     return _WORD.sub(usual, text)

@@ -25,6 +25,8 @@ _SHOWN = {
     **dict.fromkeys([Kind.WRAP, Kind.SPACE, Kind.DECORATION], " "),
 }
 _NEXT_WORD = re.compile(r" +(\w+)")
+_LABEL = re.compile(r"[A-Za-z]\.?|[IVX]{2,4}\.")
+"""Of an item or a size. Given one alone, a model invents a sentence."""
 _MOST_MARKS = 40
 """In one sentence. No model copies so many stand-ins, and each phrase with markers costs a translation."""
 
@@ -65,7 +67,8 @@ class Document:
                 yield from self.split(span, count // _MOST_MARKS + 1)
                 continue
             sentence = self._sentence(start, end, first, last)
-            if any(has_letter(part.reads_as) for part in sentence.parts if part.kind in (Kind.PROSE, Kind.SPELLING)):
+            prose = "".join(part.reads_as for part in sentence.parts if part.kind in (Kind.PROSE, Kind.SPELLING))
+            if has_letter(prose) and not _LABEL.fullmatch(prose):
                 yield span, sentence
 
     def _sentence(self, start: int, end: int, first: int, last: int) -> Sentence:
@@ -127,16 +130,21 @@ def _find_layout(text: str, markup: list[Mark]) -> tuple[list[Mark], list[Mark]]
             return "\n" if LINE_BREAK_TAG.match(text, mark.start) else _PARAGRAPH
         return "code" if mark.kind is Kind.KEPT else mark.reads_as
 
-    view, wraps, spaces = View(text, markup, show), [], []
+    view, wraps, hard_breaks, spaces = View(text, markup, show), [], [], []
     for span in find_wraps(view.text):
         start, end = view.source_span(span)
         inside = markup[bisect_left(markup, (start,)) : bisect_left(markup, (end,))]
         spaces += [mark._replace(kind=Kind.SPACE) for mark in inside if mark.kind is Kind.BREAK]
         edges = [start, *(offset for mark in inside for offset in mark[:2]), end]
-        wraps += [Mark(a, b, Kind.WRAP) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b]
+        for a, b in zip(edges[::2], edges[1::2], strict=True):
+            if text.startswith(("  \n", "  \r"), a, b):  # Markdown's <br>.
+                hard_breaks.append(Mark(a, b, Kind.SPACE))
+            elif a < b:
+                wraps.append(Mark(a, b, Kind.WRAP))
     for space in spaces:
         markup[bisect_left(markup, (space.start,))] = space
-    return [*wraps, *find_margins(overwrite(text, merge([*markup, *wraps]), lambda _: "\0"))], wraps
+    margins = find_margins(overwrite(text, merge([*markup, *wraps, *hard_breaks]), lambda _: "\0"))
+    return [*wraps, *hard_breaks, *margins], wraps
 
 
 def _as_character(mark: Mark, vocabulary: Vocabulary) -> str:

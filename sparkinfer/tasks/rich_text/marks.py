@@ -13,6 +13,8 @@ WORD_CHARACTER = (
     r"[[\p{L}\p{M}\p{N}]--[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]]"
 )
 """Of the scripts that end each word with a space. A pattern that uses it needs `regex.V1`."""
+CHARACTER = r"(?:\P{M}\p{M}*+|\p{M}++)"
+"""With its accents. A grapheme cluster would do, but takes quadratic time on a run of flags."""
 
 has_letter = regex.compile(r"\p{L}").search
 is_word_character = regex.compile(WORD_CHARACTER, regex.V1).fullmatch

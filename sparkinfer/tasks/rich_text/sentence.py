@@ -9,11 +9,16 @@ from typing import NamedTuple
 import regex
 
 from sparkinfer.tasks.lines import Span
-from sparkinfer.tasks.rich_text.marks import WORD_CHARACTER, Kind, is_word_character
+from sparkinfer.tasks.rich_text.marks import CHARACTER, WORD_CHARACTER, Kind, is_word_character
 
-PROTECTED = (Kind.KEPT, Kind.DECORATION, Kind.CHECKED)
+STAND_INS = ("X{}", "Z{}Q")
+"""Their names, in the order in which they are tried."""
 
-_TOKEN = regex.compile(rf"{WORD_CHARACTER}+|\s+|\X", regex.V1)
+_PROTECTED = (Kind.KEPT, Kind.DECORATION, Kind.CHECKED)
+
+_WORD = f"{WORD_CHARACTER}++"
+# The l' of l'eau is a word by itself, and don't is one word.
+_TOKEN = regex.compile(rf"(?i:[cdjlmnst]|qu)['’](?={WORD_CHARACTER})|{_WORD}(?:['’]{_WORD})?|\s+|{CHARACTER}", regex.V1)
 _POSITIONAL = regex.compile(r"%[^(\d%]|%\d++(?!\$)|\{(?::.*)?\}|<|\[/?[a-z]|[*_~\[\]]+$|\]\(")
 """These are told apart by their order alone: %s, {}, a tag without a partner."""
 
@@ -62,6 +67,11 @@ def tokenize(text: str) -> list[str]:
     return _TOKEN.findall(text)
 
 
+def unused_names(pattern: str, text: str) -> Iterator[str]:
+    """For stand-ins. A sentence about the BMW X1 gets X2."""
+    return (name for number in count(1) if (name := pattern.format(number)) not in text)
+
+
 class Source:
     """What the model is shown of a sentence: no markers, and a stand-in for each protected span."""
 
@@ -74,13 +84,13 @@ class Source:
         self.text = ""
         parts = sentence.parts
         prose = "".join(part.reads_as for part in parts)
-        names = (name for number in count(1) if (name := pattern.format(number)) not in prose)
+        names = unused_names(pattern, prose)
         opened: list[Phrase] = []
         for i, part in enumerate(parts):
             if part.kind is Kind.CHECKED and shows_checked:
                 self.stand_ins.append(StandIn(part.reads_as, part.written, False, False))
                 self.text += part.reads_as
-            elif part.kind in PROTECTED:
+            elif part.kind in _PROTECTED:
                 self._add_stand_in(next(names), part, parts[i + 1 :])
             elif part.kind is Kind.OPEN:
                 opened.append(Phrase(part.written, len(self.text)))
@@ -96,7 +106,7 @@ class Source:
     def _add_stand_in(self, name: str, part: Part, later: list[Part]) -> None:
         following = next((p for p in later if p.kind not in (Kind.OPEN, Kind.CLOSE)), Part.prose(""))
         before = bool(is_word_character(self.text[-1:]))
-        after = following.kind not in PROTECTED and bool(is_word_character(following.reads_as[:1]))
+        after = following.kind not in _PROTECTED and bool(is_word_character(following.reads_as[:1]))
         self.stand_ins.append(StandIn(name, part.written, before, after))
         self.text += " " * before + name + " " * after
 

@@ -9,14 +9,13 @@ import regex
 from sparkinfer.models.card import TokenizerCard
 from sparkinfer.models.tokenizer import Tokenizer
 from sparkinfer.tasks.base import has_content
-from sparkinfer.tasks.rich_text.marks import WORD_CHARACTER, Kind, Mark
+from sparkinfer.tasks.rich_text.marks import CHARACTER, WORD_CHARACTER, Kind, Mark
 
-# A character with its accents. Unlike \X, it takes linear time on any text.
-_CHARACTER = r"\P{M}\p{M}*+|\p{M}++"
-_CHARACTERS = regex.compile(_CHARACTER)
+_CHARACTERS = regex.compile(CHARACTER)
 _WORDS = regex.compile(
-    rf"(?P<number>\d++(?:[.,]\d++)*+(?!{WORD_CHARACTER}))|{WORD_CHARACTER}++|(?P<space> ++)|{_CHARACTER}", regex.V1
+    rf"(?P<number>\d++(?:[.,]\d++)*+(?!{WORD_CHARACTER}))|{WORD_CHARACTER}++|(?P<space> ++)|{CHARACTER}", regex.V1
 )
+_OPERATORS = "=+>"
 _PLAINER = {**dict.fromkeys("´`ʼ’", "'"), **dict.fromkeys("‐‑", "-")}
 """What these mean between two letters."""
 
@@ -27,7 +26,7 @@ class Vocabulary:
         spellings = sorted(card.control_tokens, key=len, reverse=True)
         self._controls = regex.compile(r"\L<spellings>", spellings=spellings) if spellings else None
         self.lacks = lru_cache(1 << 16)(self._lacks)
-        self.count_tokens = lru_cache(1 << 14)(lambda word: len(tokenizer.encode([word]).ids))
+        self.rarity = lru_cache(1 << 14)(self._rarity)
 
     def find_control_tokens(self, text: str) -> Iterator[Mark]:
         if self._controls:
@@ -45,14 +44,15 @@ class Vocabulary:
             (start, end), written = word.span(), word[0]
             if word["space"]:
                 continue
-            follows = marks and marks[-1].kind is Kind.KEPT and text[marks[-1].end : start][:2] in ("", " ")
+            follows = marks and marks[-1].kind is Kind.KEPT and marks[-1].end >= start - (text[start - 1] == " ")
             if lacking.isdisjoint(_CHARACTERS.findall(written)):
-                # The x and the n of x^n are no words either.
-                is_short = len(written) == 1 and written.isalpha()
-                if follows and takes_number and (word["number"] or (is_short and marks[-1].end == start)):
+                # The letters of x^n and the rest of <= are no words either.
+                is_short = len(written) == 1 and (written.isalpha() or written in _OPERATORS)
+                is_taken = follows and takes_number and (word["number"] or (is_short and marks[-1].end == start))
+                if is_taken:
                     marks[-1] = marks[-1]._replace(end=end)
                 operand = (start, end + bool(word["number"])) if word["number"] or is_short else None
-                takes_number = False
+                takes_number = bool(is_taken) and written in _OPERATORS
             elif not has_content(written):
                 marks.append(Mark(start, end, Kind.SPELLING, ""))
             elif written in _PLAINER and text[start - 1 : start].isalpha() and text[end : end + 1].isalpha():
@@ -65,6 +65,11 @@ class Vocabulary:
                 marks.append(Mark(marks.pop().start if follows else start, end, Kind.KEPT))
                 operand = None
         return marks
+
+    def _rarity(self, word: str) -> tuple[int, int]:
+        """How many tokens a word takes, and the highest of their ids: vocabularies list frequent pieces first."""
+        ids = self._tokenizer.encode([word]).ids
+        return len(ids), int(ids.max(initial=0))
 
     def _lacks(self, character: str) -> bool:
         """Also if it reads the character as another one with another meaning, as 10² becomes 102."""

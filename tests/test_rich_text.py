@@ -1,0 +1,263 @@
+"""Translation of real text: markup, layout, and the spans that must not change."""
+
+import json
+import re
+import time
+from functools import cache
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sparkinfer import OptionError, translation_udf
+from sparkinfer.runner import saving
+from sparkinfer.runner.runner import Placement, Runner
+from sparkinfer.tasks.chunking import Chunking
+from sparkinfer.tasks.rich_text.attempts import translate
+from sparkinfer.tasks.rich_text.document import Document
+from sparkinfer.tasks.rich_text.turns import Output
+from sparkinfer.tasks.translation import Translation
+from tests.helpers import T5, generate, run, runner
+
+KEEP = ["Acme Cloud", "C++", re.compile(r"sku-\d+", re.IGNORECASE)]
+FAMILIES = {
+    "t5": {"source_lang": "en", "target_lang": "de"},
+    "marian": {},
+    **{family: {"source_lang": "en", "target_lang": "de"} for family in ("m2m_100", "nllb", "mbart50")},
+}
+SPANS = [
+    *("https://example.com/a_b_/?q=the&n=2#x", "example.com/~team/a", "the-big-house@example.org", "s3://bucket/key"),
+    *(r"C:\Program Files\My App\read me.txt", r"\\server\share\_new", "/var/log/app.log", "../the/house", "notes.pdf"),
+    *("{name}", "{{ n }}", "%s", "%(count)d", "${HOME}", "<%= name %>", "[PER]", "{n, plural, one {# item}}"),
+    *("`open the door`", "<code>a<b</code>", "user_id", "--dry-run", "@anna", "os.path.join", "10.0.0.1:80", "$x^2$"),
+    *("👍🏽", "👨‍👩‍👧", "🇫🇷", "1️⃣", "★★☆", "5 µg", "¥500", "<= 4", "2^10", "10²", "Dvořák", "Zoe\u0308", "Αθήνα"),
+    *("</s>", "<pad>", "<unk>", "Acme Cloud", "C++", "SKU-12"),
+]
+
+
+@pytest.fixture(scope="module")
+def french(hub):
+    return runner(Translation, hub(T5), {"on_error": "report"}, source_lang="en", target_lang="fr", keep=KEEP)
+
+
+@pytest.fixture(scope="module")
+def tiny(translator):
+    """These copy no stand-in, so each sentence with one takes the last way."""
+    return cache(lambda family: runner(Translation, translator(family), keep=KEEP, **FAMILIES[family]))
+
+
+def results(ours, texts):
+    return [row["result"] for row in ours.run(texts).to_pylist()]
+
+
+def sentences(ours, text):
+    return [sentence for _, sentence in Document(text, ours.task.vocabulary, ours.task.terms).sentences("en")]
+
+
+def shown(ours, text):
+    return [next(translate(sentence, ours.task.vocabulary))[0] for sentence in sentences(ours, text)]
+
+
+def test_real_text_keeps_its_meaning_and_its_form(french):
+    expected = {
+        "We will not\nopen the shop tomorrow.": "Nous n'ouvrirons pas l'atelier demain.",
+        "Take 5 µg daily.": "Prenez 5 µg tous les jours.",
+        "The dose must be < 5 mg.": "La dose doit être de < 5 mg.",
+        "Mr. Dvořák lives in Łódź.": "M. Dvořák vit à Łódź.",
+        "<p>The shop is <b>closed</b> today.</p>": "<p>L'atelier est <b>fermé</b> aujourd'hui.</p>",
+        "<s>fifty</s>": "<s>cinquante</s>",
+        "We sell **red** cars and _blue_ bikes.": "Nous vendons des voitures **rouges** et des vélos _bleus_.",
+        "Hello {name}": "Bonjour {name}",
+        "Name\tPrice": "Nom\tPrix",
+        "  - Run `make the house` first.\n": "  - Exécutez d'abord `make the house`.\n",
+        "KEEP OUT OF REACH OF CHILDREN": "GARDER HORS DE PORTÉE DES ENFANTS",
+        "Please DO NOT OPEN the door.": "Veuillez NE PAS OUVRIR la porte.",
+        "It isn&#39;t 10&nbsp;euros.": "Il ne s&#39;agit pas de 10&nbsp;euros.",
+        "We will not<br>open the shop tomorrow.": "Nous n'ouvrirons<br>pas l'atelier demain.",
+        **{text: text for text in ("👍", "★★★★☆", "#", "2^10", "¥500", " 1. ", "{name}", "```\nthe house\n```")},
+    }
+    assert dict(zip(expected, results(french, list(expected)), strict=True)) == expected
+
+
+def test_markers_do_not_change_the_translation(french):
+    marked = 'These <b>very <i>light</i></b> shoes are made of\n<a href="/a?b&amp;c" title="the foam">old bottles</a>.'
+    ours, plain = results(french, [marked, "These very light shoes are made of old bottles."])
+    assert re.sub("<.*?>", "", ours) == plain
+    assert "<b>très <i>légères</i></b>" in ours
+    assert re.search('<a href="/a\\?b&amp;c" title="the foam">[^<]*bouteilles[^<]*</a>', ours)
+
+
+@pytest.mark.parametrize("span", [*SPANS, "<extra_id_0>", ">>fr<<"])
+def test_a_protected_span_is_one_stand_in(french, span):
+    assert shown(french, f"We sent {span} to them, or ({span}).") == ["We sent X1 to them, or (X2)."]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "He and/or she drove 100 km/h on 1/2/2020, 24/7, for 50% of $1.5 million.",
+        'The U.S. and NATO [sic] said "AIDS" (e.g. at 5 p.m.) & more…',
+        "Amazon.com sold v2.1 of order #4821 to Acme Clouds in Zürich.",
+        "The cafe\u0301 is 5 * 3 > 2 metres from the BMW X1.",
+    ],
+)
+def test_a_plain_sentence_is_shown_as_it_is(french, text):
+    assert shown(french, text) == [text]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            "# Title\n\n1. First one\n   - [x] Second\n> Third\nB. Fourth",
+            ["Title", "First one", "Second", "Third", "Fourth"],
+        ),
+        ("| Name | Use |\n|:--|--|\n| `a|b` | red \\| blue |", ["Name", "Use", "red X1 blue"]),
+        ("Run it:\n\n    pip install it\n\n~~~\nthe code\n~~~\n\n    Indented prose.", ["Run it:", "Indented prose."]),
+        ("---\ntitle: The tool\n---\nSee [it][a], [b] ![c](d).\n\n[b]: /e 'The f'", ["See it, X1 X2."]),
+        ("<style>p>b {}</style><script>a<b; `c</script><!-- d\n\ne --><pre>f</pre><td>Cell", ["Cell"]),
+        ('<a href="/">Home</a> <a href=/?q=1>Help</a><br>Anna<br/>London', ["Home", "Help", "Anna", "London"]),
+        ("<item><name>Red house</name><o:p>a big one</o:p></item>", ["Red house", "a big one"]),
+        ('Dear <name>, use <div> or <i translate="no">The Shop</i> now.', ["Dear X1, use X2 or X3 now."]),
+        ("I don`t like Dvo&#345;&aacute;k&rsquo;s caf&eacute; &lt;3.", ["I don't like X1’s café X2."]),
+        ("> We will **not\n> open** it.\n> Thanks,\n> Anna", ["We will not open it.", "Thanks,", "Anna"]),
+        ("Good food 😀 We will be back 👍 👍", ["Good food", "We will be back"]),
+        ("It failed.\n$ make the house\n  at a.B.c(B.java:1)\nWhy?", ["It failed.", "Why?"]),
+        ("ANGELA MERKEL DOESN'T VISIT NATO WITH {name}.", ["Angela Merkel doesn't visit NATO with X1."]),
+        ("The BMW X1 is at {place}.", ["The BMW X1 is at X2."]),
+    ],
+)
+def test_the_model_is_shown_the_prose_alone(french, text, expected):
+    assert shown(french, text) == expected
+
+
+@pytest.mark.parametrize("faulty", ["X1 a", "X1 a X2 X2", "X1 a X21", "X2 a X1", ""])
+def test_a_stand_in_that_is_lost_doubled_or_out_of_order_brings_another_way(french, faulty):
+    turns = translate(*sentences(french, "Give %s to %d."), french.task.vocabulary)
+    assert next(turns) == ["Give X1 to X2."]
+    assert turns.send([Output(faulty, False)]) == ["Give Z1Q to Z2Q."]
+    assert turns.send([Output(faulty, False)]) == ["Give", "to"]
+    with pytest.raises(StopIteration) as finished:
+        turns.send([Output("Donnez.", False), Output("", False)])
+    assert finished.value.value == ("Donnez %s to %d.", False, True)
+
+
+def test_the_unknown_token_is_shown_and_reported(hub):
+    german = runner(Translation, hub(T5), {"on_error": "report"}, source_lang="en", target_lang="de")
+    rows = german.run(["Open the door.", "Thank you."]).to_pylist()
+    assert [(row["result"], row["truncated"]) for row in rows] == [
+        ("\ufffdffne die Tür.", True),
+        ("Vielen Dank.", False),
+    ]
+    assert german.counters.cuts == 1
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_tokenizer_marks_its_unknown_token(tiny, family):
+    tokenizer, card = tiny(family).task.model.tokenizer, tiny(family).task.card.tokenizer
+    first, second = tokenizer.encode(["The shop", "opens"]).tolist()
+    ids = [*first, card.unknown_id, *second, *card.single.specials[1]]
+    assert tokenizer.decode([ids], marks_unknown=True) == ["The shop\ufffd opens"]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_keeps_each_span_and_counts_the_other_way(tiny, family):
+    ours = tiny(family)
+    controls = list(ours.task.card.tokenizer.control_tokens)
+    spans = [*SPANS, *controls[:3], *controls[-3:]]
+    texts, before = [f"The shop {span} opens." for span in spans], ours.counters.fallback_sentences
+    first, second = (part.rstrip(".") for part in ours.run(["The shop", "opens."]).to_pylist())
+    assert [text.rstrip(".") for text in ours.run(texts).to_pylist()] == [f"{first} {span} {second}" for span in spans]
+    assert ours.counters.fallback_sentences - before == len(set(spans))
+
+
+def test_a_language_token_in_the_text_stays_text(translator):
+    ours = runner(Translation, translator("marian", targets=("fra", "spa")), target_lang="es")
+    french = ours.task.card.tokenizer.control_tokens[">>fra<<"]
+    texts = [">>fra<< The shop opens.", "The shop >>fra<< opens."]
+    assert french not in ours.task.encode([texts]).sequences.ids
+    assert [text.count(">>fra<<") for text in ours.run(texts).to_pylist()] == [1, 1]
+
+
+_PROSE = st.sampled_from(["The shop opens", "at nine.", "Bring your card,", "GOOD FILM", "the dogs"])
+_MARKED = st.recursive(
+    _PROSE,
+    lambda inner: st.builds("<{0}>{1}</{0}>".format, st.sampled_from("bia"), st.lists(inner, max_size=3).map(" ".join)),
+    max_leaves=4,
+)
+_PARAGRAPHS = st.lists(st.lists(_PROSE | _MARKED | st.sampled_from(SPANS), min_size=1, max_size=6), max_size=3)
+
+
+@pytest.mark.parametrize("family", ["marian", "nllb"])
+@given(_PARAGRAPHS)
+def test_any_text_keeps_its_spans_its_tags_and_its_paragraphs(tiny, family, paragraphs):
+    text = "\n\n".join("The shop " + ", ".join(items) for items in paragraphs)
+    translated = tiny(family).run([text]).to_pylist()[0].split("\n\n")
+    for before, after in zip(text.split("\n\n"), translated, strict=True):
+        assert [after.count(span) for span in SPANS] == [before.count(span) for span in SPANS]
+        assert sorted(re.findall("</?[bia]>", after)) == sorted(re.findall("</?[bia]>", before))
+
+
+_SCRAPS = [
+    *"<>*_`[]()!&;|#\\\n\n\t   .{}/",
+    "<b>",
+    "</b>",
+    "<p>",
+    "<br>",
+    "&nbsp;",
+    "&amp;",
+    "](u)",
+    "**",
+    "~~",
+    "\r\n",
+]
+
+
+@given(st.lists(st.sampled_from([*_SCRAPS, "The", "shop", "opens ", " the ", "ř", "👍"]), max_size=40).map("".join))
+def test_a_model_that_copies_gives_any_text_back(french, text):
+    """Apart from its white space, and the marks of a quotation that a wrap took in."""
+    for sentence in sentences(french, text):
+        turns = translate(sentence._replace(entities={}), french.task.vocabulary)
+        with pytest.raises(StopIteration) as finished:
+            asked = next(turns)
+            while True:
+                asked = turns.send([Output(source, False) for source in asked])
+        ours, theirs = finished.value.value.text, text[slice(*sentence.span)]
+        assert sorted(re.sub(r"[\s>]", "", ours).replace("`", "'")) == sorted(
+            re.sub(r"[\s>]", "", theirs).replace("`", "'")
+        )
+
+
+@pytest.mark.parametrize("unit", [*"<@1`*[", "<a ", "<!--", "<b>a", "a@", "a/", "🇫", "µ a ", "a\n"])
+def test_time_is_linear_on_hostile_text(french, unit):
+    def seconds(length):
+        began = time.process_time()
+        french.task.encode([[f"See {unit * (length // len(unit))} now."]])
+        return time.process_time() - began
+
+    assert seconds(32_000) < 24 * seconds(4_000) + 0.2
+
+
+def test_keep_survives_saving(translator, tmp_path):
+    udf = translation_udf(translator("marian"), keep=KEEP)
+    assert json.loads(json.dumps(udf.model_info)) == udf.model_info
+    saving.save(udf.job, tmp_path, always_weights=True)
+    (text,) = Runner(saving.load(tmp_path), Placement()).run(["The Acme Cloud opens Sku-7 at nine."]).to_pylist()
+    assert (text.count("Acme Cloud"), text.count("Sku-7")) == (1, 1)
+
+
+@pytest.mark.parametrize("keep", [5, [""], [None], [re.compile(b"a")], {"a": "b"}])
+def test_keep_takes_terms_and_patterns_only(translator, keep):
+    with pytest.raises(OptionError, match=r"^keep "):
+        translation_udf(translator("marian"), keep=keep)
+
+
+def test_a_wrapped_sentence_gets_the_translation_of_the_whole(translator):
+    model, text = translator("marian"), "Bring your card, and leave the dogs outside!"
+    assert run(Translation, model, [text.replace(" dogs", "\r\ndogs")]) == generate(model, [text])
+
+
+def test_a_chunk_does_not_end_at_a_wrap(hub):
+    text = "It rains. We will not\nopen the shop.\nDogs stay outside."
+    (chunks,) = run(Chunking, hub(T5), [text], max_tokens=10)
+    assert [chunk["text"] for chunk in chunks] == ["It rains.", "We will not\nopen the shop.", "Dogs stay outside."]

@@ -38,12 +38,23 @@ def translator(**keywords):
     return Runner(plan(Translation, CASE.model, {}, **CASE.keywords, **keywords), Placement())
 
 
+def plain(rows, runner):
+    """transformers drops the model's unknown token, so the second score is the one to compare with its own."""
+    texts = runner.run([row["text"] for row in rows]).to_pylist()
+    without = [text.replace("\ufffd", "") for text in texts]
+    marked = sum("\ufffd" in text for text in texts)
+    print(
+        f"plain, {len(rows)} texts: {bleu(rows, texts)}; {bleu(rows, without)} without the U+FFFD of {marked}",
+        flush=True,
+    )
+
+
 def messy(rows):
     from benchmarks.dressing import KEEP, SCORED, UNSCORED
     from sparkinfer.tasks.sentences import split_sentences
 
     runner = translator(keep=KEEP)
-    print(f"plain, {len(rows)} texts: {bleu(rows, runner.run([row['text'] for row in rows]).to_pylist())}", flush=True)
+    plain(rows, runner)
     for turn, (form, dress) in enumerate((SCORED | UNSCORED).items()):
         chosen = rows if form in SCORED else rows[turn % 10 :: 10]
         dressed = [dress(row["text"], random.Random(f"{form} {row['text']}")) for row in chosen]
@@ -122,7 +133,7 @@ def main():
         return speed(arguments.data, step, arguments.against.resolve(), arguments.rounds)
     rows = CASE.rows(arguments.data)[::step]
     if arguments.part == "plain":
-        return print(f"{len(rows)} rows: {bleu(rows, translator().run([row['text'] for row in rows]).to_pylist())}")
+        return plain(rows, translator())
     return messy(rows) if arguments.part == "messy" else serve(rows)
 
 

@@ -121,6 +121,10 @@ def test_a_plain_sentence_is_shown_as_it_is(french, text):
         ('Dear <name>, use <div> or <i translate="no">The Shop</i> now.', ["Dear X1, use X2 or X3 now."]),
         ("I don`t like Dvo&#345;&aacute;k&rsquo;s caf&eacute; &lt;3.", ["I don't like X1’s café X2."]),
         ("> We will **not\n> open** it.\n> Thanks,\n> Anna", ["We will not open it.", "Thanks,", "Anna"]),
+        (
+            "<h1>Ukraine\n  Close to Collapse</h1><p>Anna<br>\nLondon</p>",
+            ["Ukraine Close to Collapse", "Anna", "London"],
+        ),
         ("Good food 😀 We will be back 👍 👍", ["Good food", "We will be back"]),
         ("It failed.\n$ make the house\n  at a.B.c(B.java:1)\nWhy?", ["It failed.", "Why?"]),
         ("ANGELA MERKEL DOESN'T VISIT NATO WITH {name}.", ["Angela Merkel doesn't visit NATO with X1."]),

@@ -13,6 +13,7 @@ LINE_BREAKS = "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"
 LINE = re.compile(f"[^{LINE_BREAKS}]+")
 LIST_MARKER = re.compile(r"(?:[-*+•◦▪‣·–]|\(?(?:\d{1,3}|[a-z]|[ivx]{2,4})\)|\d{1,3}\.)[ \t]+(?:\[[ xX]\][ \t]+)?")
 
+_DASHES = ("- ", "– ")
 _has_break = re.compile(f"[{LINE_BREAKS}]").search
 _MARGIN = re.compile(r"[\s>]*")
 _STANDS_ALONE = re.compile(r"#{1,6}\s|\||```|~~~|[\W_]+$|[^\t]*\t")
@@ -33,6 +34,11 @@ _LINKING_WORDS = frozenset(
     "le la les un une des du de au aux et ou que qui ne pas dans pour par sur avec "
     "der das dem den ein eine einen einem einer und oder für von zum zur im dass "
     "el los las una del y en con por para il di della che het een van".split()
+)
+# A heading may end with one of these, but a name after it is more often its object.
+_LEADING_WORDS = frozenset(
+    "on about after before against between during over under through throughout towards among within without via "  # noqa: SIM905
+    "near across including like since until then when while said says told called named Mr Mrs Ms Dr".split()
 )
 # With a capital, these begin a sentence, where any other word may be a name.
 _OPENING_WORDS = frozenset(
@@ -102,20 +108,41 @@ def _ends_with_placeholder(line: str) -> bool:
     return line.endswith("}") and "{" in line.rsplit(maxsplit=1)[-1]
 
 
-def _wraps_in(block: list[_Line]) -> Iterator[Span]:
+def _wraps_in(block: list[_Line]) -> list[Span]:
     width = max(len(line.margin) + len(line.text) for line in block)
     # Whether a sentence ends in each line or after it, which the lines of a list or an address seldom do.
     reaches_end = [False] * (len(block) + 1)
     for i, line in reversed(list(enumerate(block))):
         ends = bool(_SENTENCE_END.search(line.text[-5:])) or line.text.endswith(":") or ". " in line.text
         reaches_end[i] = ends or (reaches_end[i + 1] and not _starts_item(block[i + 1].text, line.text))
-    continued = False
-    for i, (above, below) in enumerate(pairwise(block)):
-        next_word = below.text.split(maxsplit=1)[0]
-        is_full = len(above.margin) + len(above.text) + 1 + len(next_word) > width
-        continued = _continues(above.text, below.text, is_full, width, reaches_end[i + 1], continued)
-        if continued:
-            yield above.end, below.start
+    pairs, continued = list(pairwise(block)), False
+    is_full = [len(a.margin) + len(a.text) + 1 + len(b.text.split(maxsplit=1)[0]) > width for a, b in pairs]
+    has_one_dash = sum(line.text.startswith(_DASHES) for line in block) == 1
+    wraps = []
+    for i, (above, below) in enumerate(pairs):
+        is_aside = has_one_dash and is_full[i] and _is_aside(above.text, below.text, continued)
+        continued = is_aside or _continues(above.text, below.text, is_full[i], width, reaches_end[i + 1], continued)
+        wraps.append(continued)
+    # The first line of a narrow page says little by itself, but it is full, and the lines after it are wrapped.
+    for i in reversed(range(len(pairs) - 1)):
+        wraps[i] |= wraps[i + 1] and is_full[i] and reaches_end[i + 1] and _may_begin(block[i].text, block[i + 1].text)
+    return [(above.end, below.start) for (above, below), is_wrap in zip(pairs, wraps, strict=True) if is_wrap]
+
+
+def _is_aside(above: str, below: str, continued: bool) -> bool:
+    """A list of one item is rarer than a dash in a sentence."""
+    is_prose = (continued or len(above.split()) > 5) and above[-1].isalnum()
+    return is_prose and below.startswith(_DASHES) and below[2].islower()
+
+
+def _may_begin(above: str, below: str) -> bool:
+    return (above[-1].isalnum() or above[-1] == ",") and not (
+        _starts_item(below, above)
+        or _SALUTATION.match(above)
+        or _FIELD.match(above)
+        or _CONTACT.match(above)
+        or opens_sentence(below.split(maxsplit=1)[0])
+    )
 
 
 def _starts_item(line: str, above: str) -> bool:
@@ -164,12 +191,15 @@ def _continues(above: str, below: str, is_full: bool, width: int, reaches_end: b
         return reaches_end and len(above) >= max(width * 3 // 4, 10)
     if opens_sentence(first) or not (reaches_end or (continued and is_wrapped_page)):
         return False
-    if continued and (is_full or above.endswith(",")):
+    if words[-1] in _LEADING_WORDS or (continued and (is_full or above.endswith(","))):
         return True
     # A heading has few words in lower case, and links them: "Terms of Sale".
     lower = [word for word in words[1:] if word.islower()]
-    if words[-1][0].isupper() and len(above) >= width // 2 and not _LINKING_WORDS.issuperset(lower):
+    is_long = len(above) >= width // 2 or len(lower) > 3 or ", " in above
+    if words[-1][0].isupper() and is_long and not _LINKING_WORDS.issuperset(lower):
         return True  # The break is inside a name.
+    if lower and above.endswith(","):
+        return True
     is_prose = len(lower) >= 2 or (words[0].lower() in _OPENING_WORDS and len(words) > 2)
     if not is_prose or (first.endswith(("ed", "ing")) and words[-1].islower()):
         return False

@@ -1,19 +1,18 @@
-"""The structure that takes whole lines, or their margins: code blocks, tables, headings, lists and indents."""
+"""The structure that takes whole lines: code, front matter, link definitions and tables."""
 
 import re
-from collections.abc import Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
 from markdown_it import MarkdownIt
 
-from sparkinfer.tasks.lines import LINE, LIST_MARKER
+from sparkinfer.tasks.lines import LIST_MARKER
 from sparkinfer.tasks.rich_text.marks import Kind, Mark
 
 _may_have_blocks = re.compile(r"```|~~~|\||\]:|    |\t").search
 _NEWLINE = re.compile(r"\r\n?|\n")
 _FRONT_MATTER = re.compile(r"---\r?\n[\w-]+:.*\n(?:(?:[\w-]+:|[ -] ).*\n)*---(?=\r?\n|$)")
-_CELL_BORDER = re.compile(r"(?<!\\)\|")
+CELL_BORDER = re.compile(r"(?<!\\)\|")
 _CODE_SIGNS = re.compile(r"\w[(\[]|[=\\]|[{;]\s*$|^\s*[$}#]| --?[a-z]", re.MULTILINE)
 _LINE_OF_CODE = re.compile(
     r"""^[ \t]*+(?:
@@ -26,16 +25,6 @@ _LINE_OF_CODE = re.compile(
     re.MULTILINE | re.VERBOSE,
 )
 """People paste stack traces, commands and calls without a fence."""
-_MARGIN = re.compile(
-    rf"""(?:
-        [\s>\ufeff]+ | {LIST_MARKER.pattern} | \#{{1,6}}\ +
-        | \d+(?:\.\d+)+\.\ + | [A-Z]\)\ + | [a-z]\.\ +
-        | [\u2190-\u21ff\u25a0-\u27bf]\ +  # An arrow or a shape as a bullet.
-        | \[\^[\w-]+\]:\ +  # A footnote.
-    ){{1,20}}""",
-    re.VERBOSE,
-)
-_COLUMN_GAP = re.compile(r"\t+| {3,}|(?<= )[|•·](?= )|(?<= )#+$|\\$")
 
 
 class Blocks(NamedTuple):
@@ -73,7 +62,7 @@ def find_blocks(text: str) -> Blocks:
             if _is_code(token.content, is_expected=is_markdown or introduction.endswith(":")):
                 whole.append(token.map)
         elif token.type == "table_open" and token.map:
-            borders = _CELL_BORDER.finditer(text, starts[token.map[0]], ends[token.map[1] - 1])
+            borders = CELL_BORDER.finditer(text, starts[token.map[0]], ends[token.map[1] - 1])
             marks += [Mark(*border.span(), Kind.BREAK) for border in borders]
     return Blocks(marks + [Mark(starts[first], ends[last - 1], Kind.BREAK) for first, last in whole], labels)
 
@@ -84,13 +73,3 @@ def _is_code(block: str, is_expected: bool) -> bool:
     if first == "<" or LIST_MARKER.match(block.lstrip()):
         return False
     return bool(_CODE_SIGNS.search(block)) or (is_expected and first.isascii() and not first.isupper())
-
-
-def find_margins(text: str) -> Iterator[Mark]:
-    """Each line's indent, quotation marks and list or heading marker, and the gaps between its columns."""
-    for line in LINE.finditer(text):
-        start, end = line.span()
-        if margin := _MARGIN.match(text, start, end):
-            yield Mark(start, start := margin.end(), Kind.BREAK)
-        gaps = _CELL_BORDER if text.startswith("|", start) else _COLUMN_GAP
-        yield from (Mark(*gap.span(), Kind.BREAK) for gap in gaps.finditer(text, start, end))

@@ -6,20 +6,20 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import pairwise
 
-from sparkinfer.tasks.lines import Span, find_wraps, opens_sentence
-from sparkinfer.tasks.rich_text.blocks import find_blocks, find_margins
-from sparkinfer.tasks.rich_text.elements import LINE_BREAK_TAG, find_raw_text, pair_markers
+from sparkinfer.tasks.lines import Span, opens_sentence
+from sparkinfer.tasks.rich_text.blocks import find_blocks
+from sparkinfer.tasks.rich_text.elements import find_raw_text, pair_markers
 from sparkinfer.tasks.rich_text.inline import find_inline
 from sparkinfer.tasks.rich_text.keep import UserTerms
+from sparkinfer.tasks.rich_text.layout import find_layout
 from sparkinfer.tasks.rich_text.literals import find_literals
 from sparkinfer.tasks.rich_text.marks import Kind, Mark, View, has_letter, merge, overwrite
 from sparkinfer.tasks.rich_text.sentence import Part, Sentence
 from sparkinfer.tasks.rich_text.vocabulary import Vocabulary
 from sparkinfer.tasks.sentences import split_evenly, split_lines
 
-_PARAGRAPH = "\u2029"
 _SHOWN = {
-    Kind.BREAK: _PARAGRAPH,
+    Kind.BREAK: "\n",
     Kind.KEPT: "X",
     **dict.fromkeys([Kind.OPEN, Kind.CLOSE], ""),
     **dict.fromkeys([Kind.WRAP, Kind.SPACE, Kind.DECORATION], " "),
@@ -35,14 +35,16 @@ class Document:
     def __init__(self, text: str, vocabulary: Vocabulary, terms: UserTerms) -> None:
         self.text = text
         markup = _find_markup(text)
-        layout, self._wraps = _find_layout(text, markup)
-        unwrapped = overwrite(text, self._wraps, lambda _: " ")
+        layout = find_layout(text, markup)
+        self._wraps = [mark for mark in layout if mark.kind is Kind.WRAP]
         # A path may hold what markdown takes for an escape, and a link an entity.
         hidden = [mark for mark in markup if text[mark.start] not in "\\&" or mark.kind is Kind.SPACE]
-        literals = merge(find_literals(overwrite(text, hidden, lambda _: " ")))
-        marks = merge(
-            [*markup, *literals, *vocabulary.find_control_tokens(text), *terms.find(text, unwrapped), *layout]
-        )
+        protected = [
+            *find_literals(overwrite(text, hidden, lambda _: " ")),
+            *vocabulary.find_control_tokens(text),
+            *terms.find(text, overwrite(text, self._wraps, lambda _: " ")),
+        ]
+        marks = merge([*layout, *markup, *protected])
         unknown = vocabulary.find_unknown(overwrite(text, marks, lambda mark: _as_character(mark, vocabulary)))
         marks = merge([*unknown, *marks]) if unknown else marks
         self._marks = _join_neighbours(text, marks)
@@ -120,31 +122,6 @@ def _find_markup(text: str) -> list[Mark]:
     shown = overwrite(text, opaque, lambda mark: "\n" if mark.kind is Kind.BREAK else "x")
     alone, markers = find_inline(shown, link_labels)
     return merge([*blocks, *opaque, *alone, *pair_markers(text, markers)])
-
-
-def _find_layout(text: str, markup: list[Mark]) -> tuple[list[Mark], list[Mark]]:
-    """The marks of margins, gaps and wraps; and the wraps alone."""
-
-    def show(mark: Mark) -> str:
-        if mark.kind is Kind.BREAK:
-            return "\n" if LINE_BREAK_TAG.match(text, mark.start) else _PARAGRAPH
-        return "code" if mark.kind is Kind.KEPT else mark.reads_as
-
-    view, wraps, hard_breaks, spaces = View(text, markup, show), [], [], []
-    for span in find_wraps(view.text):
-        start, end = view.source_span(span)
-        inside = markup[bisect_left(markup, (start,)) : bisect_left(markup, (end,))]
-        spaces += [mark._replace(kind=Kind.SPACE) for mark in inside if mark.kind is Kind.BREAK]
-        edges = [start, *(offset for mark in inside for offset in mark[:2]), end]
-        for a, b in zip(edges[::2], edges[1::2], strict=True):
-            if text.startswith(("  \n", "  \r"), a, b):  # Markdown's <br>.
-                hard_breaks.append(Mark(a, b, Kind.SPACE))
-            elif a < b:
-                wraps.append(Mark(a, b, Kind.WRAP))
-    for space in spaces:
-        markup[bisect_left(markup, (space.start,))] = space
-    margins = find_margins(overwrite(text, merge([*markup, *wraps, *hard_breaks]), lambda _: "\0"))
-    return [*wraps, *hard_breaks, *margins], wraps
 
 
 def _as_character(mark: Mark, vocabulary: Vocabulary) -> str:

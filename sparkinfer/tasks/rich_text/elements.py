@@ -9,8 +9,6 @@ from markdown_it.common.html_blocks import block_names
 from sparkinfer.tasks.rich_text.inline import Marker
 from sparkinfer.tasks.rich_text.marks import Kind, Mark, has_letter
 
-LINE_BREAK_TAG = re.compile(r"<br\b", re.IGNORECASE)
-
 _BLOCKS = frozenset([*block_names, "br", "button", "meta", "noscript", "pre", "select", "svg", "textarea"])
 _CODE = frozenset(["code", "kbd", "math", "pre", "samp", "svg", "tt", "var"])
 _SILENT = frozenset(["a", "b", "em", "font", "i", "img", "input", "span", "strong", "u", "wbr"])

@@ -153,6 +153,7 @@ def test_entities_and_answers_do_not_depend_on_how_accents_are_encoded(encoder, 
     [
         ("Thanks Anna\n\nPeter will call.", ["Anna", "Peter"]),
         ("Thanks Anna\r\n\r\nPeter will call.", ["Anna", "Peter"]),
+        ("Anna\nPeter\nMaria\nJohn", ["Anna", "Peter", "Maria", "John"]),
         ("Guests:\nAnna Smith\nPeter Jones\nMaria Lopez", ["Anna Smith", "Peter Jones", "Maria Lopez"]),
         ("Best regards,\nAnna Smith\nPeter Jones", ["Anna Smith", "Peter Jones"]),
         ("London\nParis\u2028Berlin", ["London", "Paris", "Berlin"]),

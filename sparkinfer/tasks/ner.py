@@ -16,7 +16,7 @@ from sparkinfer.sequences import Array, Sequences, ranges
 from sparkinfer.tasks.accents import Composed
 from sparkinfer.tasks.base import Columns, Encoded, Task, lead, list_array, softmax
 from sparkinfer.tasks.entity_labels import plain_name, read_tags
-from sparkinfer.tasks.name_wraps import unwrap_names
+from sparkinfer.tasks.name_breaks import separate_names, unwrap_names
 from sparkinfer.tasks.passages import line_numbers, passages
 from sparkinfer.tasks.windows import Windows, assemble
 from sparkinfer.tasks.words import Words, find_words
@@ -108,9 +108,9 @@ class Ner(Task[_State]):
 
     def encode(self, columns: Columns) -> Encoded[_State]:
         template, composed = self.card.tokenizer.single, Composed(columns[0])
-        words, room = find_words(self.model.tokenizer, composed.texts), self.room(template)
+        unwrapped, room = list(map(unwrap_names, composed.texts)), self.room(template)
+        words = find_words(self.model.tokenizer, unwrapped, shown=list(map(separate_names, unwrapped)))
         cut = self.cut_rows(words.tokens.lengths, room)
-        unwrapped = list(map(unwrap_names, composed.texts))
         longest = min(room, self.longest_whole - template.size)
         rows, firsts, lengths = passages(unwrapped, words, np.where(cut, room, words.tokens.lengths), longest)
         read = ranges(firsts, lengths)

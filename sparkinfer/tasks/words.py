@@ -31,9 +31,10 @@ class Words:
     """False for a token that stands only for white space."""
 
 
-def find_words(tokenizer: Tokenizer, texts: Sequence[str]) -> Words:
+def find_words(tokenizer: Tokenizer, texts: Sequence[str], shown: Sequence[str] | None = None) -> Words:
+    """`shown` is what to tokenize in place of `texts`. What it has in place of white space is in no word."""
     assert isinstance(tokenizer, FastTokenizer)
-    tokens, offsets = tokenizer.encode_with_offsets(texts)
+    tokens, offsets = tokenizer.encode_with_offsets(shown or texts)
     # One space before each text and after the last, so that a text's first token begins a word.
     kinds = _kinds(" " + " ".join(texts) + " ")
     origins = (starts_of(np.array([len(text) + 1 for text in texts])) + 1).repeat(tokens.lengths)

@@ -1,13 +1,21 @@
-"""Which line breaks a name can go on across."""
+"""Line breaks between words with capitals: those that a name goes on across, and those that part two names."""
 
 import re
 
-from sparkinfer.tasks.lines import LINE, unwrap
+import regex
+
+from sparkinfer.tasks.lines import LINE, LINE_BREAKS, unwrap
 
 _NEXT_LINE = re.compile(r"\r?\n *(\S+)")
+_BETWEEN_NAMES = regex.compile(rf"[{LINE_BREAKS}](?<=\b\p{{Lu}}\w*[ \t]*.)(?=\s*+\p{{Lu}})", regex.DOTALL)
 _NEARBY_LINES = 2
 _NARROWEST_PAGE = 18
 _WITHIN_NAMES = re.compile("of|the|and|for|v[ao]n|zu|ter|d[aeiou][lnrs]?|della|l[ae]s?|[ae]l|b[ei]n|y|e")
+
+
+def separate_names(text: str) -> str:
+    """Puts a comma in place of each break between two names. WordPiece shows a model no break, and so one long name."""
+    return _BETWEEN_NAMES.sub(",", text)
 
 
 def unwrap_names(text: str) -> str:

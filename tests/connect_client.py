@@ -10,7 +10,7 @@ from pyspark.sql.pandas.types import from_arrow_type
 import sparkinfer
 from sparkinfer.spark.udf import arrow_type
 
-model, folder = sys.argv[1:]
+model, tagger, folder = sys.argv[1:]
 udf = sparkinfer.classification_udf(model, device="cpu", cache_dir=folder)
 spark = SparkSession.builder.getOrCreate()
 texts = spark.createDataFrame([("Good.",), ("Who wrote the letter?",)], "text string").coalesce(1)
@@ -23,6 +23,9 @@ frames = {
 }
 shutil.rmtree(folder)
 found = {name: [row[0].asDict() for row in frame.collect()] for name, frame in frames.items()}
+contacts = spark.createDataFrame([("Köln: a@b.io",)], "text string")
+masks = [sparkinfer.redaction_udf(tagger)("text"), sparkinfer.redaction_udf()("text")]
+found["masked"] = contacts.select(*masks, sparkinfer.redact("text", sparkinfer.ner_udf(tagger)("text"))).first()
 balanced = sparkinfer.rebalance(spark.range(0, 1000, 1, 1))
 found["partitions"] = balanced.select(functions.spark_partition_id()).distinct().count()
 found["engine_type"] = from_arrow_type(arrow_type("a int")).simpleString()

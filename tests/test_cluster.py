@@ -17,6 +17,7 @@ from pyspark.sql import functions as F
 
 from sparkinfer import build_engine, classification_udf, metrics, rebalance, tensorrt_udf, with_inference
 from sparkinfer.tasks.classification import Classification
+from sparkinfer.tasks.redaction import Redaction
 from tests.helpers import assert_same_labels, collected, run
 from tests.tensorrt import double
 from tests.tiny import SENTENCES
@@ -161,8 +162,8 @@ def test_rebalance_counts_gpus(spark):
 
 @pytest.mark.skipif(not SPARK_4, reason="the pyspark 3.5 package has no Connect server")
 def test_spark_connect_gives_the_same_results(spark, encoder, tmp_path):
-    model = encoder("bert", "sequence")
-    client = [sys.executable, Path(__file__).with_name("connect_client.py"), model, tmp_path]
+    model, tagger = encoder("bert", "sequence"), encoder("bert", "token")
+    client = [sys.executable, Path(__file__).with_name("connect_client.py"), model, tagger, tmp_path]
     remote = f"sc://127.0.0.1:{spark.conf.get('spark.connect.grpc.binding.port')}"
     done = subprocess.run(client, env={**os.environ, "SPARK_REMOTE": remote}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -170,6 +171,8 @@ def test_spark_connect_gives_the_same_results(spark, encoder, tmp_path):
     for name in ("select", "sql", "with_inference"):
         assert_same_labels(found[name], expected)
     assert (found["partitions"], found["engine_type"]) == (12, "struct<a:int>")
+    assert found["masked"][:2] == [*run(Redaction, tagger, ["Köln: a@b.io"]), "Köln: [EMAIL]"]
+    assert "[" in found["masked"][2]
     assert "Spark Connect has no accumulators" in found["metrics"]
 
 

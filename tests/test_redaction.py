@@ -34,6 +34,7 @@ def mask():
         ("Write to o'neil+x@mail.example.co.uk.", "Write to [EMAIL]."),
         ("see...anna@example.com,'bo@bücher.de'", "see...[EMAIL],'[EMAIL]'"),
         ('<a href="mailto:a@b.io?cc=c@d.io">', '<a href="mailto:[EMAIL]?cc=[EMAIL]">'),
+        ('"john doe"@my_host.example.com', "[EMAIL]"),
         ("2125550123@txt.example.net", "[EMAIL]"),
         ("a" * 100 + "@example.com", "[EMAIL]"),
         ("请联系zhang@example.com或13123456789。", "请联系[EMAIL]或[PHONE]。"),
@@ -48,7 +49,7 @@ def mask():
         ("IBAN:de89 3704 0044 0532 0130 00 and BE68539007547034 too", "IBAN:[IBAN] and [IBAN] too"),
         ("http://10.0.0.1:8080/a 10.0.0.1-10.0.0.9.", "http://[IP]:8080/a [IP]-[IP]."),
         ("[2001:db8::1]:443, ::1 and ::ffff:192.0.2.1.", "[[IP]]:443, [IP] and [IP]."),
-        ("536-90-4399, 536 90 4399, SSN# 536904399", "[SSN], [SSN], SSN# [SSN]"),
+        ("tax id: 536-90-4399, 536 90 4399, SSN# 536904399", "tax id: [SSN], [SSN], SSN# [SSN]"),
     ],
 )
 def test_values_are_masked_whole_and_what_is_around_them_stays(mask, text, expected):
@@ -66,6 +67,7 @@ def test_values_are_masked_whole_and_what_is_around_them_stays(mask, text, expec
         "ISBN 978-0-306-40615-7, Boston 02134-1234, +40.712776, -74.005974, 1700000000",
         "items[1::2], std::vector, Face::add, 00:1a:2b:3c:4d:5e, logo@2x.png, @anna",
         "9400 1000 0123 4567 8901 23, 550e8400-e29b-41d4-a716-446655440000",
+        "12/05/2023 0930, 05 01 2024 10, 2024-01-05T10:30:15.123456+01:00, 05 Jan 2024 10:30:15 +0100",
         "020\n7946\n0958",
         "",
         " \n\n",

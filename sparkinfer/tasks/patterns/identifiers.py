@@ -35,7 +35,9 @@ def ssn_likelihood(value: str) -> Likelihood:
     digits = re.sub(r"\D", "", value)
     if not ssn.is_valid(digits):
         return Likelihood.NO
-    return Likelihood.IF_NAMED if digits == value else Likelihood.LIKELY
+    if digits == value:
+        return Likelihood.IF_NAMED
+    return Likelihood.CERTAIN if "-" in value else Likelihood.LIKELY
 
 
 def ipv4_likelihood(value: str) -> Likelihood:

@@ -14,6 +14,7 @@ _REGIONS_BY_GROUPING = {
     (11,): ("US", "CN"),
     (3, 3, 4): ("US", "IT", "MX", "CO"),
     (1, 3, 3, 4): ("US",),
+    (4, 3, 3): ("AU", "IN"),
     (3, 7): ("US", "IT", "CO"),
     (3, 2, 2, 2): ("ES",),
     (2, 3, 2, 2): ("ES", "PL"),
@@ -26,6 +27,7 @@ _REGIONS_BY_GROUPING = {
 """The national spellings without a leading 0, by the sizes of their groups of digits."""
 _NORTH_AMERICAN = re.compile(r"(1[ .-]?)?(\(\d{3}\)[ -]?\d{3}[ .-]?|\d{3}[-/ ]\d{3}-|\d{3}\.\d{3}\.)\d{4}")
 _DATE = re.compile(r"(?<![\d.-])(\d\d?([-./])\d\d?\2(\d\d|(19|20)\d\d)|(19|20)\d\d([-./])\d\d?\6\d\d?)(?![\d.-])")
+_SPACED_DATE = re.compile(r"[0-3]\d [0-3]\d (19|20)\d\d\b")
 _OTHER_NUMBER = re.compile(r"(\d{5}|\d{3}-\d\d)-\d{4}|\d+\.\d+|(19|20)\d\d ?- ?(19|20)\d\d|.*\d\D+\d+ ?/.*")
 """A ZIP code, a social security number, a decimal, a span of years, or a slash that follows no area code."""
 
@@ -38,7 +40,7 @@ def phone_likelihood(value: str) -> Likelihood:
         return Likelihood.NO
     if "+" in value:
         return Likelihood.NO if re.fullmatch(r"\+\d+\.\d{,8}", value) else _international(digits, groups[0])
-    if not 7 <= len(digits) <= 17 or _DATE.search(value) or _OTHER_NUMBER.fullmatch(value):
+    if not 7 <= len(digits) <= 17 or _DATE.search(value) or _SPACED_DATE.match(value) or _OTHER_NUMBER.fullmatch(value):
         return Likelihood.NO
     if abroad := re.match("00|011", groups[0]):
         least = Likelihood.LIKELY if len(groups) > 2 else Likelihood.CERTAIN

@@ -36,22 +36,24 @@ class _Pattern(NamedTuple):
 
 
 def _compile(expression: str) -> regex.Pattern[str]:
-    return regex.compile(expression, regex.V1 | regex.IGNORECASE)
+    return regex.compile(expression, regex.V1)
 
 
 def _after(words: str, fillers: str = "", signs: str = "(?!)") -> regex.Pattern[str]:
     """Matches backwards from a value."""
     filler = rf"(?:numbers?|num|no|nr|nummer|numéro|número|is|was|are{fillers})"
-    return _compile(rf"(?r)(?<!{LETTER})(?:{words})(?:[\W_]{{1,4}}{filler}){{,4}}[\W_]{{,5}}|{signs}")
+    return _compile(rf"(?r)(?<!{LETTER})(?i:(?:{words})(?:[\W_]{{1,4}}{filler}){{,4}})[\W_]{{,5}}|{signs}")
 
 
+_HEX = r"[\da-fA-F]"
+_IPV4 = r"\d{1,3}(?:\.\d{1,3}){3}"
 _WRAP = r"[ \t]{,2}\r?\n[ \t>]{,12}"
 _GAP = rf"(?:{_WRAP}| ?- ?|  ?|\.)"
 _PHONE_GAP = rf"(?:\)?(?:{_WRAP}| ?[-/] ?|  ?|\.)\(?|[()])"
-_EXTENSION = r"(?:,? ?(?:x|ext\.?|extension) ?\d{1,6}(?![\w.+-]{,64}@))?"
+_EXTENSION = r"(?:,? ?(?i:x|ext\.?|extension) ?\d{1,6}(?![\w.+-]{,64}@))?"
 _THOUSANDS = r"(?:,(?=\d{3}(?!\d|[-. ]\d))| (?=\d{3} \d{3} \d{3}(?!\d)))"
 # A number is not the start or the end of a longer one, of a code such as AB-123, or of an amount.
-_OPEN = rf"(?<!{LETTER}|\p{{Sc}}|\d[-.]|(?<!\d)\d{{1,3}}{_THOUSANDS})"
+_OPEN = rf"(?<!{LETTER}|\p{{Sc}}|\d[-.]|\d\d/(?=\d\d?/\d)|(?<!\d)\d{{1,3}}{_THOUSANDS})"
 _CLOSE = rf"(?!{LETTER}|[-.]\d|[:,]\d\d?(?!\w|[-. ]\d)| ?(?:%(?!\w)|\p{{Sc}}(?! ?\d)))"
 _NOT_IN_FOURS = r"(?!(?:\d{4}[ -]){3}\d{4}(?!\d)|(?<=\d{4} )\d{4} \d{4}(?!\d))"
 """Long account and tracking numbers are written in fours, and parts of them would pass for phone numbers."""
@@ -60,12 +62,13 @@ _OTHER_NUMBER = _after(
     "orders?|invoices?|receipt|ref|reference|tracking|parcel|package|shipment|ticket|case|booking|confirmation"
     "|transaction|serial|part|item|product|model|sku|isbn|ean|upc|gtin|barcode|imei|po|id|code|batch|build|version"
     "|timestamp|total|amount|price|usd|eur|gbp|bestellung|bestellnummer|rechnung|commande|facture|pedido|factura",
-    signs=r"#|(?-i:\p{Lu}{2})-",
+    signs=r"#|\p{Lu}{2}-",
 )
 _VERSION_OR_PRICE = _after(
-    r"versions?|ver|v|release|build|firmware|driver|patch|revision|rev|section|clause|chapter|up(?:grade|date)d?|eur",
+    r"versions?|ver|v|release|build|firmware|driver|patch|revision|rev|section|clause|chapter|up(?:grade|date)d?"
+    "|kernel|chrome|safari|edge?|opr|eur",
     "|to|from",
-    r"[=<>~]=|(?-i:\p{Lu}\p{Ll}{2,12})/",
+    "[=<>~]=",
 )
 _IP_NAMED = _after("ip|ipv4|ipv6", "|address")
 _NEVER = _compile("(?!)")
@@ -74,23 +77,23 @@ _NEVER = _compile("(?!)")
 _PATTERNS = [
     _Pattern(
         "IBAN",
-        _compile(rf"(?<!{LETTER})[a-z]{{2}} ?\d\d(?:{_GAP}?[a-z\d]){{11,30}}"),
-        _compile(rf"[a-z\d](?!{LETTER})"),
+        _compile(rf"(?<!{LETTER})[a-zA-Z]{{2}} ?\d\d(?:{_GAP}?[a-zA-Z\d]){{11,30}}"),
+        _compile(rf"[a-zA-Z\d](?!{LETTER})"),
         identifiers.iban_likelihood,
         _NEVER,
         _NEVER,
     ),
     _Pattern(
         "IP",
-        _compile(rf"(?<!{LETTER})(?:[\da-f]{{,4}}:){{2,8}}(?:\d{{1,3}}(?:\.\d{{1,3}}){{3}}|[\da-f]{{,4}})"),
-        _compile(rf"(?:[\da-f]|(?<=:):)(?!{LETTER})"),
+        _compile(rf"(?<!{LETTER})(?=(?:::)?{_HEX})(?:{_HEX}{{,4}}:){{2,8}}(?:{_IPV4}|{_HEX}{{,4}})"),
+        _compile(rf"(?:{_HEX}|(?<=:):)(?!{LETTER})"),
         identifiers.ipv6_likelihood,
         _IP_NAMED,
         _NEVER,
     ),
     _Pattern(
         "IP",
-        _compile(rf"(?<!{LETTER}|\p{{Sc}}|\d\.)\d{{1,3}}(?:\.\d{{1,3}}){{3}}"),
+        _compile(rf"(?<!{LETTER}|\p{{Sc}}|\d\.){_IPV4}"),
         _compile(rf"\d(?!{LETTER}|\.\d|,\d\d(?![\w.:-]| \d)| ?\p{{Sc}}(?! ?\d))"),
         identifiers.ipv4_likelihood,
         _IP_NAMED,
@@ -114,7 +117,9 @@ _PATTERNS = [
     ),
     _Pattern(
         "PHONE",
-        _compile(rf"(?:\(?\+ ?\(?|\(|{_OPEN}{_NOT_IN_FOURS})(?:\d{_PHONE_GAP}?){{6,17}}\d{_EXTENSION}"),
+        _compile(
+            rf"(?:\(?\+ ?\(?|\(|{_OPEN}{_NOT_IN_FOURS})(?!(?:\d\D){{3}})(?:\d{_PHONE_GAP}?){{6,17}}\d{_EXTENSION}"
+        ),
         _NUMBER_END,
         phone_likelihood,
         _after(
@@ -125,8 +130,8 @@ _PATTERNS = [
         _OTHER_NUMBER,
     ),
 ]
-_DOMAIN = _compile(rf"@(?!\dx\.)(?:(?:{LETTER}|-)++\.)+(?:xn--[a-z\d-]++|(?:(?!\d){LETTER}){{2,}}+)")
-_MAILBOX = _compile(rf"(?r){LETTER}(?:{LETTER}|[_%+&'’-]|(?<!\.)\.)*")
+_DOMAIN = _compile(rf"@(?!\dx\.)(?:(?:{LETTER}|[-_])++\.)+(?:(?i:xn)--[a-zA-Z\d-]++|(?!\d){LETTER}{{2,}}+)")
+_MAILBOX = _compile(rf"(?r){LETTER}(?:{LETTER}|[_%+&'’-]|(?<!\.)\.)*|\"[^\"@\n]{{1,64}}\"")
 _LOOKALIKE = regex.compile(r"[[\p{Nd}\p{Zs}\p{Pd}\u2212\uff01-\uff5e]--[\x00-\x7f\u2014]]", regex.V1)
 _may_have_numbers = regex.compile(r"\d|::").search
 
@@ -156,10 +161,10 @@ def _emails(text: str) -> Iterator[Found]:
 
 def _readings(pattern: _Pattern, text: str) -> Iterator[Found]:
     """Every stretch that could be a value. In a row of numbers, they overlap."""
-    for longest in pattern.longest.finditer(text, overlapped=True):
-        start = longest.start()
-        # An ending is judged by the few characters that follow it.
-        ends = [x.end() for x in pattern.ending.finditer(text, start, longest.end() + 8) if x.end() <= longest.end()]
+    spans = [found.span() for found in pattern.longest.finditer(text, overlapped=True)]
+    endings = [found.end() for found in pattern.ending.finditer(text)] if spans else []
+    for start, limit in spans:
+        ends = endings[bisect_right(endings, start) : bisect_right(endings, limit)]
         likelihoods = {end: _likelihood(pattern.likelihood, text[start:end]) for end in ends}
         best = max(likelihoods.values(), default=Likelihood.NO)
         if _is_accepted(best, pattern, text, start):

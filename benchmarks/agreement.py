@@ -26,6 +26,7 @@ STEPS = {
     "summarization": 4,
     "generation": 20,
 }
+JOINED = "ner_joined"
 SAVED = Path("build/references")
 
 
@@ -77,16 +78,41 @@ def _scored_items(results):
     }
 
 
+def joined(rows, count, separator):
+    """Documents of `count` rows each, with their entities."""
+    documents = []
+    for first in range(0, len(rows), count):
+        text, entities = "", []
+        for row in rows[first : first + count]:
+            entities += [e | {"start": e["start"] + len(text), "end": e["end"] + len(text)} for e in row["entities"]]
+            text += row["text"] + separator
+        documents.append({"text": text.removesuffix(separator), "entities": entities})
+    return documents
+
+
+def score_joined(spark, data, options):
+    """Entities in long documents, which should be as good as in the rows that they are made of."""
+    rows = CASES["ner"].rows(data)
+    for name, own, counts in (("news", rows[:600], (12, 60, 400)), ("web", rows[1000:], (60,))):
+        ways = {"row by row": own} | {f"{n} joined by {gap!r}": joined(own, n, gap) for n in counts for gap in " \n"}
+        for way, documents in ways.items():
+            found = through_spark(spark, "ner", documents, options)[1]
+            print(f"{JOINED}, {len(own)} {name} rows, {way}: {scores.entity_f1(documents, found)}", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("cases", nargs="*", default=[*CASES, JOINED])
     parser.add_argument("--option", action="append", default=[], help="NAME=VALUE, for our factory")
     parser.add_argument("--fast", action="store_true", help="compare precision='fast' with our default, on all rows")
     arguments = parser.parse_args()
     options = dict(option.split("=") for option in arguments.option)
     spark = session()
     for name in arguments.cases:
+        if name == JOINED:
+            score_joined(spark, arguments.data, options | ({"precision": "fast"} if arguments.fast else {}))
+            continue
         rows = CASES[name].rows(arguments.data)[:: 1 if arguments.fast else STEPS.get(name, 1)]
         theirs = through_spark(spark, name, rows, options)[1] if arguments.fast else reference(name, rows)
         backend, ours = through_spark(spark, name, rows, options | ({"precision": "fast"} if arguments.fast else {}))

@@ -1,5 +1,7 @@
 #!/bin/sh
-# A cluster's init script: installs the wheel that SPARKINFER_WHEEL names, and the two requirements that the
-# ML runtimes lack. Without --no-deps, pip would put another Spark over the runtime's own.
+# A cluster's init script: installs the wheel that SPARKINFER_WHEEL names, and the requirements that an
+# ML runtime may lack. Without --no-deps, pip would put another Spark over the runtime's own.
 set -eu
 /databricks/python/bin/pip install --no-deps "$SPARKINFER_WHEEL" "ctranslate2>=4.6" "sentencex>=1.0"
+/databricks/python/bin/pip install "langcodes>=3.4" "linkify-it-py>=2.0" "markdown-it-py>=2.2" \
+    "phonenumbers>=8.13" "python-stdnum>=1.19"

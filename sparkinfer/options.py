@@ -65,6 +65,8 @@ class GenerationSettings(TypedDict, total=False):
 class GeneratingOptions(CommonOptions, GenerationSettings, total=False):
     """What the factories that generate text take."""
 
+    clean_up_tokenization_spaces: bool
+
 
 @dataclass(frozen=True)
 class Options:

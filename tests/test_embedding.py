@@ -5,7 +5,7 @@ import pytest
 import torch
 from sentence_transformers import SentenceTransformer, models
 
-from sparkinfer import ModelError
+from sparkinfer import ModelError, OptionError
 from sparkinfer.tasks.embedding import Embedding
 from tests.helpers import MINILM, run, runner
 from tests.tiny import SENTENCES
@@ -78,3 +78,22 @@ def test_a_module_that_we_cannot_run_is_refused(encoder, tmp_path):
     (model / "modules.json").write_text(json.dumps([*modules, {"type": "custom.Rotate", "path": "2_Rotate"}]))
     with pytest.raises(ModelError, match=r"custom\.Rotate"):
         runner(Embedding, model)
+
+
+@pytest.mark.parametrize("family", ["roberta", "xlm-roberta", "bert"])
+@pytest.mark.parametrize("prompt", ["Who: ", "Who:", "Who\n"])
+def test_windows_leave_short_rows_as_they_are_and_each_has_the_prompt(encoder, family, prompt):
+    model = encoder(family, "embedding")
+    cut, windowed = (runner(Embedding, model, {"long_text": how}, prompt=prompt) for how in ("truncate", "window"))
+    assert windowed.run(SENTENCES[:2]) == cut.run(SENTENCES[:2])
+    whole = windowed.task.model.tokenizer.encode([prompt + TEXTS[-1]]).ids.tolist()
+    size = windowed.task.frame[0]
+    windows = [ids[1:-1] for ids in windowed.task.encode([TEXTS[-1:]]).sequences.tolist()]
+    assert {tuple(ids[:size]) for ids in windows} == {tuple(whole[:size])}
+    assert [i for ids in windows for i in ids[size:]] == whole[size:]
+
+
+@pytest.mark.parametrize("word", ["asked", "search_query", "retrieval.query"])
+def test_a_bare_word_that_names_no_prompt_is_refused(encoder, word):
+    with pytest.raises(OptionError, match=f"which declares none.* as in prompt='{word}: '"):
+        runner(Embedding, encoder("bert", "embedding"), prompt=word)

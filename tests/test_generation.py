@@ -96,3 +96,25 @@ def test_what_cannot_be_done_is_refused(encoder):
         runner(Summarization, causal(encoder, "gpt2"))
     with pytest.raises(OptionError, match="leave room for a prompt"):
         runner(Generation, causal(encoder, "gpt2"), {"max_new_tokens": 64})
+
+
+@pytest.mark.parametrize("task", [Generation, Summarization])
+def test_equal_prompts_are_sampled_apart(translator, task):
+    torch.manual_seed(0)
+    drawn = run(task, translator("t5"), ["Good."] * 20, options={"do_sample": True, "temperature": 3.0})
+    assert len(set(drawn)) > 15
+
+
+@pytest.mark.parametrize("options", [{}, {"min_length": 20}])
+def test_a_text_too_short_for_the_minimum_length_is_its_own_summary(hub, options):
+    short, long = " The meeting was moved to Friday.\n", " ".join(SENTENCES[:6])
+    ours = runner(Summarization, hub(T5), options)
+    first, summary, last = ours.run([short, long, "Good."]).to_pylist()
+    assert (first, last) == (short.strip(), "Good.")
+    assert len(summary) < len(long)
+    assert ours.run([short]).to_pylist() == [first]
+    assert ours.counters.cuts == 0
+
+
+def test_without_a_minimum_length_a_short_text_goes_to_the_model(translator):
+    assert run(Summarization, translator("bart"), TEXTS[:2]) == generate(translator("bart"), TEXTS[:2])

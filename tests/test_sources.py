@@ -111,6 +111,14 @@ CASES = {
         {"aggregation": "simple", "ignore_labels": ["O", "LOC"]},
         view=entities,
     ),
+    "redaction": Case(
+        sparkinfer.redaction_udf,
+        "token-classification",
+        "AutoModelForTokenClassification",
+        masked,
+        {"aggregation_strategy": "simple"},
+        columns=(REDACTED,),
+    ),
     "classification": Case(
         sparkinfer.classification_udf,
         "text-classification",
@@ -293,7 +301,7 @@ def test_the_tiny_t5_depends_on_its_prefix(folder_for):
     assert len(outputs) == len(prefixes)
 
 
-ENGLISH, FRENCH = ["Databricks is based in San Francisco."], ["Databricks est basée à San Francisco."]
+ENGLISH, FRENCH = ["Databricks is based in San Francisco."], ["Databricks est basé à San Francisco."]
 
 
 def test_the_real_t5_translates_into_french_from_a_folder_that_lost_its_prefix(hub, tmp_path):
@@ -308,7 +316,7 @@ def test_the_real_t5_translates_into_french_from_a_folder_that_lost_its_prefix(h
 
 if HAS_OLD_PIPELINES:
 
-    def test_a_real_t5_pipeline_gives_its_french_directly_and_from_the_registry(hub, store):  # noqa: F811
+    def test_a_real_t5_pipeline_gives_its_french_directly_and_from_the_registry(hub, store):
         users = pipeline("translation_en_to_fr", hub(T5))
         assert [users(ENGLISH[0])[0]["translation_text"]] == FRENCH
         udf = translation_udf(users)

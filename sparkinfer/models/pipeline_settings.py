@@ -18,9 +18,9 @@ def pipeline_settings(pipeline: Any) -> dict[str, Any]:
     """By the names of the pipeline's own keywords. Empty for anything but a pipeline."""
     if not is_pipeline(pipeline):
         return {}
-    settings = languages_of(pipeline.task)
+    settings = task_settings(pipeline.task)
     # The prefix of a pair of languages is saved with the model, so that another pair can still be asked for.
-    if not settings and getattr(pipeline, "prefix", None):
+    if not languages_of(pipeline.task) and getattr(pipeline, "prefix", None):
         settings["prefix"] = pipeline.prefix
     keywords = dict(getattr(pipeline, "_generate_kwargs", {}))
     if config := keywords.pop("generation_config", None) or vars(pipeline).get("generation_config"):
@@ -30,6 +30,12 @@ def pipeline_settings(pipeline: Any) -> dict[str, Any]:
     if passed := settings.pop("generation_config", None):
         settings = _generation_settings(pipeline, passed) | settings
     return {name: _plain(name, value) for name, value in settings.items()}
+
+
+def task_settings(task: str) -> dict[str, Any]:
+    """What any pipeline for this task does unless it is told otherwise."""
+    keeps_spaces = (task or "").startswith(("translation", "summarization", "text2text"))
+    return languages_of(task) | ({"clean_up_tokenization_spaces": False} if keeps_spaces else {})
 
 
 def languages_of(task: str) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from sparkinfer.errors import ModelError, SparkInferError
 from sparkinfer.models.filesystem import node_folder
-from sparkinfer.models.pipeline_settings import languages_of
+from sparkinfer.models.pipeline_settings import task_settings
 
 SAVED_MODEL = "model"
 """The folder of the weights within whatever we save."""
@@ -62,7 +62,7 @@ def look_up(uri: str) -> Logged:
     if flavor:
         parts = [flavor.get("model_binary", ""), *(f"components/{name}" for name in flavor.get("components", []))]
         hub = None if parts[0] else (flavor["source_model_name"], flavor.get("source_model_revision"))
-        settings = languages_of(flavor.get("task", "")) | (pyfunc.get("config") or {})
+        settings = task_settings(flavor.get("task", "")) | (pyfunc.get("config") or {})
     elif "sentence_transformers" in info.flavors:
         parts = ["model.sentence_transformer"]
     elif pyfunc.get("loader_module") == LOADER:

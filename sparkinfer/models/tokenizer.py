@@ -30,13 +30,18 @@ class Tokenizer(ABC):
     @abstractmethod
     def _decode(self, rows: list[list[int]], skips_special: bool) -> list[str]: ...
 
-    def decode(self, rows: Sequence[Sequence[int]], marks_unknown: bool = False) -> list[str]:
-        """Without special tokens. With `marks_unknown`, the unknown token gives U+FFFD."""
+    def decode(
+        self, rows: Sequence[Sequence[int]], marks_unknown: bool = False, cleans_spaces: bool | None = None
+    ) -> list[str]:
+        """Without special tokens. With `marks_unknown`, the unknown token gives U+FFFD.
+
+        `cleans_spaces` overrides the tokenizer's own setting for the space before punctuation.
+        """
         texts = self._decode([[i for i in row if i not in self._special] for row in rows], skips_special=True)
         for at, row in enumerate(rows):
             if marks_unknown and self._card.unknown_id in row:
                 texts[at] = self._decode_with_unknown(row)
-        if self._card.cleans_spaces:
+        if self._card.cleans_spaces if cleans_spaces is None else cleans_spaces:
             for spaced in _SPACED:
                 texts = [text.replace(spaced, spaced.strip()) for text in texts]
         return texts

@@ -32,6 +32,7 @@ _ALWAYS: dict[str, tuple[object, ...]] = {
     "align_to_words": (True,),
     "add_special_tokens": (True,),
     "skip_special_tokens": (True,),
+    "clean_up_tokenization_spaces": (False,),
     "top_k": (1,),
     "truncation": (False, "do_not_truncate"),
 }
@@ -42,7 +43,8 @@ def carry(task_type: TaskType, settings: Mapping[str, Any], given: Mapping[str, 
     parameters = inspect.signature(task_type).parameters
     if task_type.head == "pipeline":
         own = {name: value for name, value in settings.items() if value is not None}
-        return {**given, "parameters": own | dict(given.get("parameters") or {})} if own else dict(given)
+        passed = {} if isinstance(given.get("parameters"), Default) else given.get("parameters") or {}
+        return {**given, "parameters": own | dict(passed)} if own else dict(given)
     carried: dict[str, Any] = {}
     takes_pairs = task_type.head == "sequence"
     for name, value in settings.items():
@@ -67,7 +69,7 @@ def carry(task_type: TaskType, settings: Mapping[str, Any], given: Mapping[str, 
 
 def restore(task_type: TaskType, saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """`given`, over the options that decided the results of a job that was saved for the same task."""
-    if saved.get("task") != task_type.name:
+    if saved.get("task") != task_type.name or saved["options"].get("task") != given.get("task"):
         return dict(given)
     elsewhere = CommonOptions.__annotations__.keys() - {"long_text", "max_length"}
     return _under({name: value for name, value in saved["options"].items() if name not in elsewhere}, given)

@@ -26,6 +26,7 @@ class Generating(Task[State]):
         """The model's settings, under those that it declares for this task, under the user's."""
         check_positive(num_beams=overrides.get("num_beams"), max_new_tokens=overrides.get("max_new_tokens"))
         settings = {**self.card.generation, **for_task, **overrides, "num_return_sequences": 1}
+        self.cleans_spaces: bool | None = settings.pop("clean_up_tokenization_spaces", None)
         # max_length counts the decoder's start token. 20 is generate's own default, which old checkpoints saved.
         total = settings.pop("max_length", None)
         total = self.card.window if total in (None, 20) else total
@@ -48,4 +49,5 @@ class Generating(Task[State]):
     def texts_of(self, outputs: Array, marks_unknown: bool = False) -> list[str]:
         # Not every tokenizer counts its language codes as special.
         codes = set(self.card.languages.token_ids.values())
-        return self.model.tokenizer.decode([[i for i in ids if i not in codes] for ids in outputs], marks_unknown)
+        rows = [[i for i in ids if i not in codes] for ids in outputs]
+        return self.model.tokenizer.decode(rows, marks_unknown, self.cleans_spaces)

@@ -81,6 +81,15 @@ class Translation(Generating[_State]):
             # A translation is often longer than its source, and must fit the model's limit on output.
             self.window = min(self.window, max(self.settings["max_new_tokens"] * 3 // 4, 64))
 
+    def refuse_mistakes(self) -> None:
+        super().refuse_mistakes()
+        first_tokens = ("forced_bos_token_id", "decoder_start_token_id")
+        languages = self.card.languages
+        if languages.source_specials and not {*map(self.settings.get, first_tokens)} & {*languages.token_ids.values()}:
+            raise OptionError("This model takes its target from a language token, not from prefix. Pass target_lang.")
+        if self.directions.generation.get("forced_bos_token_id") not in (None, self.settings.get(first_tokens[0])):
+            raise OptionError(f"forced_bos_token_id names another language than {self.target!r}. Leave it out.")
+
     def text_columns(self, columns: Columns) -> Columns:
         return columns[:1]
 

@@ -8,7 +8,7 @@ from pyspark.sql.types import DataType
 from sparkinfer.errors import OptionError
 from sparkinfer.models.pipeline_settings import languages_of
 from sparkinfer.models.source import ModelName
-from sparkinfer.options import CommonOptions, check_keywords
+from sparkinfer.options import CommonOptions, check_keywords, default
 from sparkinfer.runner.job import plan
 from sparkinfer.spark.model_udf import as_udf
 from sparkinfer.spark.udf import ModelUdf, arrow_type
@@ -37,7 +37,8 @@ def pipeline_udf(
     languages = languages_of(task)
     own = BY_PIPELINE.get("translation" if languages else task)
     if own is None:
-        spelt = schema and spell_schema(arrow_type(schema))
+        spelt = spell_schema(arrow_type(schema)) if schema else default(None)
+        parameters = default(None) if parameters is None else parameters
         return as_udf(plan(Pipeline, model, options, task=task, schema=spelt, parameters=parameters))
     if schema is not None:
         raise OptionError(f"{task} runs as {own.name}_udf, which has its own schema. Leave schema out.")

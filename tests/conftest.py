@@ -120,3 +120,26 @@ def start_spark(tmp_path_factory):
 @pytest.fixture(scope="module")
 def spark(start_spark):
     return start_spark("local[1]")
+
+
+@pytest.fixture(scope="session")
+def tracking(tmp_path_factory):
+    """A real MLflow store on SQLite."""
+    import mlflow
+
+    folder = tmp_path_factory.mktemp("mlflow")
+    mlflow.set_tracking_uri(f"sqlite:///{folder}/mlflow.db")
+    return mlflow.get_tracking_uri(), mlflow.create_experiment("tests", str(folder / "artifacts"))
+
+
+@pytest.fixture(scope="module")
+def store(tracking):
+    """The id of an active run."""
+    import mlflow
+
+    uri, experiment = tracking
+    mlflow.set_tracking_uri(uri)
+    path = list(sys.path)
+    with mlflow.start_run(experiment_id=experiment) as run:
+        yield run.info.run_id
+    sys.path[:] = path

@@ -7,7 +7,6 @@ from pyspark.sql import functions as F
 from sparkinfer import OptionError, chunk_udf, metrics, ner_udf, rebalance, redact, show_entities, with_inference
 from sparkinfer.mlflow import log_model
 from tests.helpers import collected
-from tests.test_saving import store  # noqa: F401
 from tests.tiny import SENTENCES
 
 ENTITIES = "array<struct<word string, entity_group string, score float, start int, end int>>"

@@ -16,7 +16,7 @@ from sparkinfer.ml import InferenceTransformer
 from sparkinfer.mlflow import log_model
 from tests.helpers import NER, collected, pipeline
 from tests.test_ner import ODD
-from tests.test_saving import results, store  # noqa: F401
+from tests.test_saving import results
 from tests.tiny import SENTENCES
 
 MASK = re.compile(r"\[(?:PER|LOC|EMAIL|PHONE|CARD|IBAN|IP|SSN)\]")

@@ -10,11 +10,14 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pyspark
 import pytest
+import yaml
 from pyspark.ml import PipelineModel
 
 from sparkinfer import classification_udf, ner_udf
 from sparkinfer.cli.main import main
 from tests.test_saving import results, rounded
+
+pytestmark = pytest.mark.versions
 
 # Spark does not read what a later Spark has stored.
 ARCHIVES = [
@@ -43,17 +46,17 @@ def test_a_saved_pipeline_gives_the_results_that_it_gave(spark, stored, about):
     assert found == rounded({name: row[name] for name in row if name != "mood"} for row in about["rows"])
 
 
-def test_a_logged_model_opens_through_mlflow_and_through_a_factory(stored, about, tmp_path, monkeypatch):
+def test_a_logged_model_opens_through_mlflow_and_through_a_factory(stored, about, store, monkeypatch):
     texts, expected = [row["text"] for row in about["rows"]], rounded(row["mood"] for row in about["rows"])
     monkeypatch.setattr(sys, "path", list(sys.path))  # MLflow puts the model's own code on it.
     model = mlflow.pyfunc.load_model(str(stored / "mlflow"))
     assert list(model.predict(pd.DataFrame({"text": texts}))["result"]) == expected
 
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
-    mlflow.set_tracking_uri(f"sqlite:///{tmp_path}/mlflow.db")
-    with mlflow.start_run(experiment_id=mlflow.create_experiment("released", str(tmp_path / "artifacts"))) as run:
-        mlflow.log_artifacts(str(stored / "mlflow"), "mood")
-    assert results(classification_udf(f"runs:/{run.info.run_id}/mood"), texts) == expected
+    # Its id is a row of the store that it was logged to.
+    description = stored / "mlflow" / "MLmodel"
+    description.write_text(yaml.safe_dump(yaml.safe_load(description.read_text()) | {"model_id": None}))
+    mlflow.log_artifacts(str(stored / "mlflow"), stored.name)
+    assert results(classification_udf(f"runs:/{store}/{stored.name}"), texts) == expected
 
 
 def test_a_killed_run_resumes_with_each_row_once(spark, stored, about, capsys):

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import mlflow
@@ -33,17 +32,6 @@ def results(udf, *columns):
 
 def rounded(values):
     return json.loads(json.dumps(list(values)), parse_float=lambda text: pytest.approx(float(text), abs=1e-5))
-
-
-@pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("mlflow")
-    mlflow.set_tracking_uri(f"sqlite:///{folder}/mlflow.db")
-    mlflow.set_experiment(experiment_id=mlflow.create_experiment("tests", str(folder / "artifacts")))
-    path = list(sys.path)
-    with mlflow.start_run() as run:
-        yield run.info.run_id
-    sys.path[:] = path
 
 
 def log_transformers(folder, name, task, **keywords):

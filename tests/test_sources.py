@@ -24,7 +24,7 @@ from tests.helpers import T5, generate, pipeline
 from tests.test_embedding import saved
 from tests.test_generation import causal
 from tests.test_more_tasks import LABELS, NLI, answer
-from tests.test_saving import results, rounded, store  # noqa: F401
+from tests.test_saving import results, rounded
 from tests.tiny import SENTENCES
 
 pytestmark = pytest.mark.versions

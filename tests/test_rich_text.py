@@ -125,8 +125,12 @@ def test_a_plain_sentence_is_shown_as_it_is(french, text):
             "<h1>Ukraine\n  Close to Collapse</h1><p>Anna<br>\nLondon</p>",
             ["Ukraine Close to Collapse", "Anna", "London"],
         ),
+        (
+            "Hi:\n\n    see a.io/?q=1 now.\n~~~~~~\nWe are\nat home (today)",
+            ["Hi:", "see X1 now.", "We are at home (today)"],
+        ),
         ("Good food 😀 We will be back 👍 👍", ["Good food", "We will be back"]),
-        ("It failed.\n$ make the house\n  at a.B.c(B.java:1)\nWhy?", ["It failed.", "Why?"]),
+        ("It failed.\n$ make the house\r\nnpm install it\n  at a.B.c(B.java:1)\nWhy?", ["It failed.", "Why?"]),
         ("ANGELA MERKEL DOESN'T VISIT NATO WITH {name}.", ["Angela Merkel doesn't visit NATO with X1."]),
         ("The BMW X1 is at {place}.", ["The BMW X1 is at X2."]),
     ],
@@ -144,6 +148,11 @@ def test_a_stand_in_that_is_lost_doubled_or_out_of_order_brings_another_way(fren
     with pytest.raises(StopIteration) as finished:
         turns.send([Output("Donnez.", False), Output("", False)])
     assert finished.value.value == ("Donnez %s to %d.", False, True)
+
+
+def test_no_word_is_joined_to_a_link(hub):
+    (text,) = run(Translation, hub(T5), ["Use the https://example.com/form page."], source_lang="en", target_lang="de")
+    assert "https://example.com/form" in text.rstrip(".").split()
 
 
 def test_the_unknown_token_is_shown_and_reported(hub):
@@ -240,6 +249,11 @@ def test_time_is_linear_on_hostile_text(french, unit):
         return time.process_time() - began
 
     assert seconds(32_000) < 24 * seconds(4_000) + 0.2
+
+
+def test_a_kept_term_is_found_across_a_wrap(french):
+    (text,) = results(french, ["We like the Acme\nCloud very much."])
+    assert "Acme Cloud" in text
 
 
 def test_keep_survives_saving(translator, tmp_path):

@@ -169,11 +169,9 @@ class Runner:
 
     def _count_tokens(self, sequences: Sequences) -> None:
         self.counters.tokens += len(sequences.ids)
-        card = self.task.card.tokenizer
-        # GPT-2 has no unknown token, and names its end token as that.
-        if card.unknown_id is None or card.unknown_id == self.task.card.config.get("eos_token_id"):
+        if self.task.unknown_id is None:
             return
-        if unknown := int(np.count_nonzero(sequences.ids == card.unknown_id)):
+        if unknown := int(np.count_nonzero(sequences.ids == self.task.unknown_id)):
             self.counters.unknown_tokens += unknown
             self._warn("unknown", "Some characters are unknown to the model, and their meaning is lost")
 

@@ -112,6 +112,12 @@ class Task(ABC, Generic[State]):
         null: dict[str, None] | None = {} if pa.types.is_struct(self.result_type) else None
         return pa.array([null, null if self.blank is None else self.blank], self.result_type)
 
+    @property
+    def unknown_id(self) -> int | None:
+        """GPT-2 has no unknown token, and names its end token as that."""
+        unknown = self.card.tokenizer.unknown_id
+        return None if unknown == self.card.config.get("eos_token_id") else unknown
+
     def text_columns(self, columns: Columns) -> Columns:
         """The columns in which blank text gives the blank result."""
         return [] if self.binary else columns

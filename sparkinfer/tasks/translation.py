@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,12 +19,14 @@ from sparkinfer.tasks.generating import Generating
 from sparkinfer.tasks.languages import Route, directions, find_code, iso_code
 from sparkinfer.tasks.lines import Span
 from sparkinfer.tasks.rich_text.attempts import Result, translate
-from sparkinfer.tasks.rich_text.document import Document
 from sparkinfer.tasks.rich_text.keep import Keep, UserTerms
 from sparkinfer.tasks.rich_text.marks import has_letter
 from sparkinfer.tasks.rich_text.sentence import Sentence
 from sparkinfer.tasks.rich_text.turns import Output, Turns
 from sparkinfer.tasks.rich_text.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from sparkinfer.tasks.rich_text.document import Document
 
 _is_mere_space = re.compile("[ \u3000\u200b]*").fullmatch
 
@@ -97,6 +99,9 @@ class Translation(Generating[_State]):
         return [["Good day"], [self.source]][:width]
 
     def encode(self, columns: Columns) -> Encoded[_State]:
+        # Its parsers would add a tenth of a second to the start of every other task's workers.
+        from sparkinfer.tasks.rich_text.document import Document
+
         texts = columns[0]
         languages = columns[1] if len(columns) == 2 else [self.source] * len(texts)
         by_language = self._routes(languages, from_column=len(columns) == 2)
@@ -115,7 +120,8 @@ class Translation(Generating[_State]):
         return self._encoded(_State(texts, pieces), self.cut_rows(longest, rooms))
 
     def follow_up(self, encoded: Encoded[_State], outputs: Array) -> Encoded[_State] | None:
-        answers = zip(self.texts_of(outputs, marks_unknown=True), self.reached_limit(outputs).tolist(), strict=True)
+        texts = self.texts_of(outputs, marks_unknown=self.unknown_id is not None)
+        answers = zip(texts, self.reached_limit(outputs).tolist(), strict=True)
         going_on = []
         for piece in (piece for piece in encoded.state.pieces if piece.asked):
             room = self.room(piece.route.template)
@@ -151,7 +157,7 @@ class Translation(Generating[_State]):
         )
 
     def _begin(
-        self, sentences: list[tuple[int, Span, Sentence]], documents: dict[int, Document], routes: dict[int, Route]
+        self, sentences: list[tuple[int, Span, Sentence]], documents: dict[int, "Document"], routes: dict[int, Route]
     ) -> list[_Piece]:
         """The first turn of each sentence. Under long_text="window", one that is too long is split until it fits."""
         pieces = [_Piece(row, s.span, routes[row], translate(s, self.vocabulary)) for row, _, s in sentences]

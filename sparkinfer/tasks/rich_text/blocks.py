@@ -13,14 +13,20 @@ _may_have_blocks = re.compile(r"```|~~~|\||\]:|    |\t").search
 _NEWLINE = re.compile(r"\r\n?|\n")
 _FRONT_MATTER = re.compile(r"---\r?\n[\w-]+:.*\n(?:(?:[\w-]+:|[ -] ).*\n)*---(?=\r?\n|$)")
 CELL_BORDER = re.compile(r"(?<!\\)\|")
-_CODE_SIGNS = re.compile(r"\w[(\[]|[=\\]|[{;]\s*$|^\s*[$}#]| --?[a-z]", re.MULTILINE)
+_DIVIDER = re.compile(r"^~{5,}+(?=[ \r]*+$)", re.MULTILINE)
+_PROSE = re.compile(r"<|[^\x00-\x7f]|[A-Z][\w']*+(?:,? [\w']++){2}(?!\()|(?s:.*[a-z][.!?]$)")
+_CODE_SIGNS = re.compile(r"\w[(\[]|[=\\]|[{;]$|^ *[$}#]| --?[a-z]", re.MULTILINE)
 _LINE_OF_CODE = re.compile(
     r"""^[ \t]*+(?:
-        Traceback\ \(most\ recent\ call\ last\):(?:\r?\n[ \t].*+)*+(?:\r?\n[\w.]++:.*+)?
-        | at\ [\w.$<>]++\ ?\(.*\)
-        | \$\ [a-z.].*+
+        Traceback\ \(most\ recent\ call\ last\):(?:\r?\n[ \t][^\r\n]*+)*+(?:\r?\n[\w.]++:[^\r\n]*+)?
+        | at\ [\w$]++\.[\w.$<>]++\ ?\(.*\)
+        | \$\ [a-z.][^\r\n]*+
+        | (?:sudo\ )?(?:pip3?|npm|yarn|conda|brew|apt|apt-get|git|docker|kubectl|cargo)
+          \ (?:install|add|update|run|build|clone|pull|push|commit|checkout|get|apply|start|test)
+          \b[^\r\n]*+(?<![a-z][.?!])
+        | (?:SELECT|INSERT|UPDATE|DELETE|CREATE|ALTER|DROP)\ .*;
         | (?:(?:const|let|var|int)\ )?[A-Za-z_][\w.]*+(?:\ =\ [\w.]++)?\(.*\);?(?<!\(s\))
-        | (?:def|class|function|if|for|while)\ [\w ]*+\(.*\)(?::|\ ?\{)
+        | (?:(?:def|class|function)\ \w++|(?:if|for|while)\ ?)\(.*\)(?::|\ ?\{)
     )(?=\r?$)""",
     re.MULTILINE | re.VERBOSE,
 )
@@ -45,11 +51,11 @@ def find_blocks(text: str) -> Blocks:
     if not _may_have_blocks(text):
         return Blocks(marks, {})
     environment: dict[str, Any] = {}
-    tokens = _parser().parse(text, environment)
+    tokens = _parser().parse(_DIVIDER.sub("***", text), environment)
     breaks = [found.span() for found in _NEWLINE.finditer(text)]
     starts, ends = [0, *(end for _, end in breaks)], [*(start for start, _ in breaks), len(text)]
     is_html = text.lstrip().startswith("<")
-    is_markdown = any(token.type in ("fence", "heading_open") for token in tokens)
+    is_markdown = any(token.type == "fence" or token.markup.startswith("#") for token in tokens)
     labels = environment.get("references", {})
     whole = [definition["map"] for definition in (*labels.values(), *environment.get("duplicate_refs", ()))]
     introduction = ""
@@ -69,7 +75,7 @@ def find_blocks(text: str) -> Blocks:
 
 def _is_code(block: str, is_expected: bool) -> bool:
     """Markdown takes any indented block for code, but e-mails indent their prose."""
-    first = block.lstrip()[:1]
-    if first == "<" or LIST_MARKER.match(block.lstrip()):
+    block = block.strip()
+    if _PROSE.match(block) or LIST_MARKER.match(block):
         return False
-    return bool(_CODE_SIGNS.search(block)) or (is_expected and first.isascii() and not first.isupper())
+    return bool(_CODE_SIGNS.search(block)) or (is_expected and not block[:1].isupper())

@@ -36,13 +36,13 @@ class Document:
         self.text = text
         markup = _find_markup(text)
         layout = find_layout(text, markup)
-        self._wraps = [mark for mark in layout if mark.kind is Kind.WRAP]
+        wraps = [mark for mark in layout if mark.kind is Kind.WRAP]
         # A path may hold what markdown takes for an escape, and a link an entity.
         hidden = [mark for mark in markup if text[mark.start] not in "\\&" or mark.kind is Kind.SPACE]
         protected = [
             *find_literals(overwrite(text, hidden, lambda _: " ")),
             *vocabulary.find_control_tokens(text),
-            *terms.find(text, overwrite(text, self._wraps, lambda _: " ")),
+            *terms.find(text, overwrite(text, wraps, lambda _: " ")),
         ]
         marks = merge([*layout, *markup, *protected])
         unknown = vocabulary.find_unknown(overwrite(text, marks, lambda mark: _as_character(mark, vocabulary)))
@@ -106,11 +106,7 @@ class Document:
     def _part(self, mark: Mark) -> Part:
         if mark.kind is Kind.WRAP:
             return Part.prose(" ")
-        # A term that a wrap has split is written on one line, like its sentence.
-        first, last = (bisect_left(self._wraps, (offset,)) for offset in (mark.start, mark.end))
-        wraps = [wrap for wrap in self._wraps[first:last] if wrap.end <= mark.end]
-        edges = [mark.start, *(offset for wrap in wraps for offset in wrap[:2]), mark.end]
-        written = " ".join(self.text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+        written = mark.rewritten or self.text[mark.start : mark.end]
         return Part(mark.kind, written, " " if mark.kind is Kind.SPACE else mark.reads_as)
 
 
@@ -138,10 +134,11 @@ def _join_neighbours(text: str, marks: list[Mark]) -> list[Mark]:
         if last and last.kind is mark.kind and mark.kind in (Kind.KEPT, Kind.DECORATION):
             is_next = last.end == mark.start or (mark.kind is Kind.DECORATION and text[last.end : mark.start] == " ")
             if is_next:
-                mark = mark._replace(start=joined.pop().start)
+                mark = Mark(joined.pop().start, mark.end, mark.kind)
         joined.append(mark)
     for i, mark in enumerate(joined):
-        if mark.kind is Kind.DECORATION and (word := _NEXT_WORD.match(text, mark.end)) and opens_sentence(word[1]):
+        word = mark.kind is Kind.DECORATION and _NEXT_WORD.match(text, mark.end)
+        if word and (opens_sentence(word[1]) or text.endswith(("! ", "? "), 0, mark.start)):
             joined[i] = mark._replace(kind=Kind.BREAK)
     return _separate_items(text, joined)
 

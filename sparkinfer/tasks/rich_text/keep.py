@@ -47,7 +47,12 @@ class UserTerms:
     def find(self, text: str, unwrapped: str) -> Iterator[Mark]:
         """A term matches whole words, in its own case. `unwrapped` has spaces in place of the text's wraps."""
         for pattern in self._patterns:
-            for shown in (text,) if text == unwrapped else (text, unwrapped):
-                yield from (Mark(*found.span(), Kind.KEPT) for found in pattern.finditer(shown) if found[0].strip())
-        if self._terms:
-            yield from (Mark(*found.span(), Kind.KEPT) for found in self._terms.finditer(unwrapped, overlapped=True))
+            yield from (Mark(*found.span(), Kind.KEPT) for found in pattern.finditer(text) if found[0].strip())
+        on_one_line = [
+            found for pattern in self._patterns if text != unwrapped for found in pattern.finditer(unwrapped)
+        ]
+        terms = self._terms.finditer(unwrapped, overlapped=True) if self._terms else ()
+        for found in (*on_one_line, *terms):
+            if words := found[0].split():
+                is_wrapped = text[slice(*found.span())] != found[0]
+                yield Mark(*found.span(), Kind.KEPT, rewritten=" ".join(words) if is_wrapped else None)

@@ -34,14 +34,14 @@ _PATHS = [
     rf"{_FIRST}(?:[A-Za-z]:|\\|%\w{{1,60}}%|HK[A-Z_]{{2,20}})\\(?:{_NAME}++(?: [(]?{_NAME}++[)]?){{0,3}}\\++)*+"
     rf"(?:{_NAME}++(?: {_NAME}++){{1,2}}(?<=\.[a-z]{{2,4}})|(?=\p{{Lu}}){_NAME}++(?: (?=\p{{Lu}}\p{{Ll}}){_NAME}++)?"
     rf"|{_NAME}*+)",
-    rf"{_FIRST}(?:~|\.\.?|[A-Z]:|localhost:\d++|\$\w++)?/(?=[\p{{L}}._~$]){_NAME}++(?:/{_NAME}*+)*+",
+    rf"{_FIRST}(?<!\p{{Sc}}|\))(?:~|\.\.?|[A-Z]:|localhost:\d++|\$\w++)?/(?=[\p{{L}}._~$]){_NAME}++(?:/{_NAME}*+)*+",
     rf"{_FIRST}(?=[a-z._]){_NAME}++/(?:(?:{_NAME}++/)++{_NAME}*+|(?![\w(]))",
     rf"{_FIRST}(?:{_NAME}++/)*+{_NAME}++(?<=\.(?:{_EXTENSION}))",
     r"(?<![\w+.-])[a-z][a-z\d+.:-]{1,20}://[^\s<>\"]*[^\s<>\".,;:!?)\]']",
 ]
 _IDENTIFIERS = [
     # snake_case, KEY=value, a\b, 2*3, user@host, @mention, #hashtag, --flag, call()
-    rf"{_FIRST}(?={_NAME}{{0,80}}?(?:\w[_=*@]\w|(?<!\\)_[A-Za-z]|\\[^\W_]))(?:{_NAME}|[/\\]|:(?=\w))++",
+    rf"{_FIRST}(?={_NAME}{{0,80}}?(?:\w[_=@]\w|\b\w\*\w|\d\*\w|(?<!\\)_[A-Za-z]|\\[^\W_]))(?:{_NAME}|[/\\]|:(?=\w))++",
     rf"{_FIRST}(?:[@#]|--)(?=\p{{L}}){_NAME}++",
     rf"{_FIRST}[A-Za-z_][\w.]*+\(\)",
     # os.path.join, .gitignore
@@ -54,7 +54,7 @@ _REFERENCE = regex.compile(
     r"(?<![\w&#.-])(?:#\d++|(?:v|\d++\.(?!\d{3}|\d++\.\d{4}))\d++(?:\.\d++)++|[A-Z]{1,9}-?\d{4}[A-Z\d-]*+)(?!\w)"
 )
 """An order's number, a version or a ticket's key. Models drop digits from these now and then."""
-_may_have_literal = regex.compile(r"[{%$<\[&/\\_=*@#]|--|[.:][A-Za-z]|\(\)|[!-~]{12}").search
+_may_have_literal = regex.compile(r"[{%<\[&/\\_=*@#]|\$\D|--|[.:][A-Za-z]|\(\)|[!-~]{120}|[\da-f]{8}").search
 _EMOJI = regex.compile(
     r"(?:(?:[\p{Extended_Pictographic}\p{Regional_Indicator}\p{Emoji_Modifier}★☆✓✗]|[#*\d]\ufe0f?\u20e3)"
     r"[\p{M}\u200d\U000e0020-\U000e007f]*+)++"

@@ -47,6 +47,8 @@ class Mark(NamedTuple):
     kind: Kind
     reads_as: str = ""
     """For CHECKED and SPELLING."""
+    rewritten: str | None = None
+    """A term that a wrap has split is written on one line, like its sentence."""
 
 
 def merge(marks: Iterable[Mark]) -> list[Mark]:

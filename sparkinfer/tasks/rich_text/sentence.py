@@ -19,6 +19,7 @@ _PROTECTED = (Kind.KEPT, Kind.DECORATION, Kind.CHECKED)
 _WORD = f"{WORD_CHARACTER}++"
 # The l' of l'eau is a word by itself, and don't is one word.
 _TOKEN = regex.compile(rf"(?i:[cdjlmnst]|qu)['’](?={WORD_CHARACTER})|{_WORD}(?:['’]{_WORD})?|\s+|{CHARACTER}", regex.V1)
+_ADDRESS = regex.compile(r"(?:[/\\@_$]|\w\.\w|^-)(?<!\d\.\d)[^\s`>}\])]*$")
 _POSITIONAL = regex.compile(r"%[^(\d%]|%\d++(?!\$)|\{(?::.*)?\}|<|\[/?[a-z]|[*_~\[\]]+$|\]\(")
 """These are told apart by their order alone: %s, {}, a tag without a partner."""
 
@@ -46,6 +47,8 @@ class StandIn(NamedTuple):
     touches_before: bool
     touches_after: bool
     """Whether it touches a word. The model is shown a space there, which is taken out again."""
+    stands_apart: bool = False
+    """A link or a path would be another one with a word joined to it, as in the German "X1-Seite"."""
 
 
 @dataclass
@@ -88,8 +91,9 @@ class Source:
         opened: list[Phrase] = []
         for i, part in enumerate(parts):
             if part.kind is Kind.CHECKED and shows_checked:
-                self.stand_ins.append(StandIn(part.reads_as, part.written, False, False))
-                self.text += part.reads_as
+                self._add_stand_in(part.reads_as, part, parts[i + 1 :])
+            elif part.reads_as == "&" and part.kind is Kind.CHECKED:
+                self._add_stand_in("/", part, parts[i + 1 :])  # It joins two words too, and is not translated.
             elif part.kind in _PROTECTED:
                 self._add_stand_in(next(names), part, parts[i + 1 :])
             elif part.kind is Kind.OPEN:
@@ -105,9 +109,12 @@ class Source:
 
     def _add_stand_in(self, name: str, part: Part, later: list[Part]) -> None:
         following = next((p for p in later if p.kind not in (Kind.OPEN, Kind.CLOSE)), Part.prose(""))
-        before = bool(is_word_character(self.text[-1:]))
-        after = following.kind not in _PROTECTED and bool(is_word_character(following.reads_as[:1]))
-        self.stand_ins.append(StandIn(name, part.written, before, after))
+        is_word = name[-1].isalnum()
+        before = is_word and bool(is_word_character(self.text[-1:]))
+        after = is_word and following.kind not in _PROTECTED and bool(is_word_character(following.reads_as[:1]))
+        is_joined = before or after or self.text.endswith("-") or following.reads_as.startswith("-")
+        stands_apart = not is_joined and bool(_ADDRESS.search(part.written[-200:]))
+        self.stand_ins.append(StandIn(name, part.written, before, after, stands_apart))
         self.text += " " * before + name + " " * after
 
     def _close(self, opened: list[Phrase], marker: str) -> None:
@@ -142,8 +149,13 @@ class Source:
                 stand_in = waiting[token].pop()
                 written[i] = stand_in.written
                 for touches, beside in ((stand_in.touches_before, i - 1), (stand_in.touches_after, i + 1)):
-                    if touches and 0 <= beside < len(tokens) and tokens[beside].isspace():
+                    neighbour = tokens[beside] if 0 <= beside < len(tokens) else ""
+                    if touches and neighbour.isspace():
                         written[beside] = ""
+                    elif stand_in.stands_apart and neighbour == "-":
+                        written[beside] = " "
+                    elif stand_in.stands_apart and neighbour.isalnum():
+                        written[i] = f" {written[i]}" if beside < i else f"{written[i]} "
         left_over = self._put_back_spaces(tokens, written)
         for phrase in _innermost_first(self.phrases):
             assert phrase.found

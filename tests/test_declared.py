@@ -1,6 +1,7 @@
 """A setting that a model, a tokenizer or a pipeline declares is honoured or refused."""
 
 import shutil
+from itertools import product
 
 import numpy as np
 import peft
@@ -18,6 +19,7 @@ from sparkinfer import (
     generation_udf,
     ner_udf,
     pipeline_udf,
+    question_answering_udf,
     rerank_udf,
     summarization_udf,
     translation_udf,
@@ -241,6 +243,13 @@ if HAS_OLD_PIPELINES:
         length = {} if "max_length" in settings else {"max_new_tokens": 15}
         ours = results(generation_udf(users, backend="transformers", **length))
         assert ours == [users(text)[0]["generated_text"] for text in TEXTS]
+
+    def test_an_answer_may_be_empty_as_in_the_pipeline(encoder):
+        users = pipeline("question-answering", encoder("bert", "span"), handle_impossible_answer=True)
+        questions, contexts = zip(*product(["a ?", "Who ?", "! ,"], ["a", "A", ".", "; a", "& ( ,"]), strict=True)
+        expected = [users(question=q, context=c)["answer"] for q, c in zip(questions, contexts, strict=True)]
+        assert 0 < expected.count("") < len(expected)
+        assert [row["answer"] for row in results(question_answering_udf(users), questions, contexts)] == expected
 
     def test_a_fine_tuned_t5_keeps_its_own_prefix_through_a_pipeline(translator):
         users = pipeline("translation_fr_to_de", translator("t5"))

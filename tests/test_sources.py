@@ -62,10 +62,12 @@ def of_t5(key, prefix):
 
 
 def answers(users):
-    if HAS_OLD_PIPELINES:
-        return [[(row := users(question="a ?", context=text))["start"], row["end"]] for text in TEXTS]
-    autos = (transformers.AutoTokenizer, transformers.AutoModelForQuestionAnswering)
-    return [answer(*(auto.from_pretrained(users) for auto in autos), "a ?", text)[1:] for text in TEXTS]
+    if not HAS_OLD_PIPELINES:
+        autos = (transformers.AutoTokenizer, transformers.AutoModelForQuestionAnswering)
+        return [answer(*(auto.from_pretrained(users) for auto in autos), "a ?", text)[1:] for text in TEXTS]
+    if transformers.__version__ < "4.57":  # Its pipeline does not yet add up the scores of equal answers.
+        return [answer(users.tokenizer, users.model, "a ?", text)[1:] for text in TEXTS]
+    return [[(row := users(question="a ?", context=text))["start"], row["end"]] for text in TEXTS]
 
 
 def entities(row):

@@ -75,6 +75,8 @@ class Csv:
     rows: int = 0
     _checksum: int = 0
     _line_end: str = ""
+    _is_spaced: bool = False
+    """Whether the header has a space after each delimiter, which is then no part of a value either."""
     _above: set[str] = field(default_factory=set)
     """Titles, and the headers under them. Spark cannot skip rows by position, so these go by value."""
     _unused: set[int] = field(default_factory=set)
@@ -90,9 +92,15 @@ class Csv:
         top = list(islice(lines, self.skip_rows + _LOOK_AHEAD))
         if top and not self._line_end:
             self._line_end = top[0][len(top[0].rstrip("\r\n")) :]
+        if declared := re.fullmatch(r"sep=(.)\r?\n?", top[0] if top else ""):  # Excel's hint.
+            self.delimiter = self.delimiter or declared[1]
+        skip_rows = max(self.skip_rows, bool(declared))
         self.delimiter = self.delimiter or self._guess(top, "\t" * (suffix_of(file) == ".tsv") + _DELIMITERS)
-        records = _records(file, chain(top, lines), self.delimiter, self.quotes)
-        above = [cells for _, cells in islice(records, self.skip_rows)]
+        if not self.names:
+            header = _header(top, self.delimiter, skip_rows)
+            self._is_spaced = self.delimiter != "\t" and {name[:1] for name in header[1:]} == {" "}
+        records = self._records(file, chain(top, lines))
+        above = [cells for _, cells in islice(records, skip_rows)]
         line, header = next(((line, cells) for line, cells in records if not _blank(cells)), (0, []))
         self._take_header(file, header, top)
         if line > 1:
@@ -121,6 +129,7 @@ class Csv:
         # Spark would take the first line's end for every line's. This way a file may have both LF and CRLF.
         options = {} if self._line_end == "\r" else {"lineSep": "\n"}
         options |= {"escape": '"'} if self.quotes else {"escape": "", "quote": ""}
+        options["ignoreLeadingWhiteSpace"] = str(self._is_spaced)
         frame = load("csv", schema, encoding=encoding, sep=self.delimiter, multiLine=True, header=True, **options)
         returns = r"\r(?=\n|\z)" if self._line_end == "\r\n" else r"\r\z"
         cells = {name: functions.regexp_replace(column(name), returns, "") for name in self.names}
@@ -141,6 +150,26 @@ class Csv:
     def unused(self) -> list[str]:
         return [self.names[i] for i in self._unused]
 
+    def _records(self, file: str, lines: Iterator[str]) -> Iterator[tuple[int, list[str]]]:
+        """Each with the line that it starts on."""
+        reader = csv.reader(
+            lines,
+            delimiter=str(self.delimiter),
+            quoting=csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE,
+            skipinitialspace=self._is_spaced,
+            strict=True,
+        )
+        line = 1
+        try:
+            for cells in reader:
+                yield line, cells
+                line = reader.line_num + 1
+        except csv.Error as error:
+            raise ClickException(
+                f"The row at line {line} of {file} has a stray or unclosed quote ({error}). Quote the whole "
+                "field and double the quotes inside it, or pass --no-quotes or --delimiter."
+            ) from None
+
     def _may_be_rows(self, cells: list[str]) -> bool:
         """Whether a field that was quoted over several lines goes on as rows do. After a comma, prose has a space."""
         spanning = [cell for cell in cells if "\n" in cell or "\r" in cell]
@@ -153,8 +182,7 @@ class Csv:
         """The first delimiter that makes a field of the wanted column, or else the most fields."""
 
         def merit(delimiter: str) -> tuple[bool, int]:
-            rows = islice(csv.reader(top, delimiter=delimiter), self.skip_rows, None)
-            header = next((cells for cells in rows if "".join(cells).strip(_PADDING + _DELIMITERS)), [])
+            header = _header(top, delimiter, self.skip_rows)
             return find(self.wanted, header) is not None, len(header)
 
         return max(delimiters, key=merit)
@@ -199,18 +227,7 @@ def _blank(cells: list[str]) -> bool:
     return not "".join(cells).strip(_PADDING)
 
 
-def _records(file: str, lines: Iterator[str], delimiter: str, quotes: bool) -> Iterator[tuple[int, list[str]]]:
-    """Each with the line that it starts on."""
-    reader = csv.reader(
-        lines, delimiter=delimiter, strict=True, quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
-    )
-    line = 1
-    try:
-        for cells in reader:
-            yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise ClickException(
-            f"The row at line {line} of {file} has a stray or unclosed quote ({error}). Quote the whole "
-            "field and double the quotes inside it, or pass --no-quotes or --delimiter."
-        ) from None
+def _header(top: list[str], delimiter: str, skip_rows: int) -> list[str]:
+    """By a lenient reading, before the file's habits are known."""
+    rows = islice(csv.reader(top, delimiter=delimiter), skip_rows, None)
+    return next((cells for cells in rows if "".join(cells).strip(_PADDING + _DELIMITERS)), [])

@@ -122,7 +122,7 @@ class JsonLines:
                 if not isinstance(value, dict):
                     raise ValueError("it is another kind of value")
                 self._shape.add(value)
-            except (ValueError, RecursionError) as error:
+            except (ValueError, ArithmeticError, RecursionError) as error:
                 cause = getattr(error, "msg", None) or getattr(error, "reason", error)
                 raise ClickException(
                     f"Line {number} of {file} is not one JSON object ({cause}). Mend it, so that each line "

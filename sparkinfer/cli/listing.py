@@ -11,7 +11,7 @@ from pyspark.sql import SparkSession
 
 from sparkinfer import deletion
 from sparkinfer.cli.hadoop import HadoopPath
-from sparkinfer.cli.places import File, first_few, list_files, literally, local, open_path, shown
+from sparkinfer.cli.places import File, first_few, holds_any_file, list_files, literally, local, open_path, shown
 from sparkinfer.spark.session import is_connect
 
 FORMATS = {
@@ -53,6 +53,11 @@ def list_input(spark: SparkSession, place: str) -> tuple[str, list[File]]:
         )
     if files[0].place != place:
         _refuse_tables(spark, place, present)
+        if _exists(spark, f"{place}/_spark_metadata") and not holds_any_file(spark, place, [files[0].place]):
+            raise ClickException(
+                f"{shown(place)} is a copy of a stream's output, and Spark would read the original, which its "
+                f"_spark_metadata names. Pass '{shown(place)}/part-*' instead."
+            )
         if left_out := _left_out(spark, place, present, files):
             click.echo(
                 f"Left out: {first_few(left_out)}. Spark passes over names that start with _ or a dot, and files "
@@ -70,8 +75,18 @@ def _walk(spark: SparkSession, place: str) -> Iterator[str]:
     else:
         roots = [] if is_connect(spark) else [*HadoopPath.of(spark, place).matches()]
     for root in roots:
-        name = f"file:{root}" if isinstance(root, Path) else str(root)
-        yield from [f"{name}/{file}" for file in deletion.names_in(local(name) or root)] or [name]
+        yield from _files_in(local(str(root)) or root)
+
+
+def _files_in(path: Path | HadoopPath, above: tuple[Path, ...] = ()) -> Iterator[str]:
+    """Follows links, as Spark does, but not in a circle. An empty folder is given as a file is."""
+    if isinstance(path, HadoopPath):
+        yield from [f"{path}/{name}" for name in deletion.names_in(path)] or [str(path)]
+    elif path.is_dir() and (real := path.resolve()) not in above and (inside := list(path.iterdir())):
+        for child in inside:
+            yield from _files_in(child, (*above, real))
+    else:
+        yield f"file:{path}"
 
 
 def _is_visible(file: str) -> bool:

@@ -158,9 +158,12 @@ class Checkpoint:
         new = present - finished.keys()
         if not (gone and new):
             return
-        sizes = {self._stamps[place][0] for place in gone if place in self._stamps}
-        suspects = new - {file.place for file in self._source.files if file.size not in sizes}
-        if renamed := suspects and self._already_written(suspects):
+        if self._kept:
+            renamed = self._already_written(new)
+        else:  # The output has nothing of the input's to compare.
+            sizes = {self._stamps[place][0] for place in gone if place in self._stamps}
+            renamed = {file.place for file in self._source.files if file.place in new and file.size in sizes}
+        if renamed:
             raise ClickException(
                 f"The rows of {first_few(renamed)} are already in the output, and the finished {first_few(gone)} is "
                 f"gone: it was renamed or rewritten. Give it its old name, take it out of the input, or {_AGAIN}."
@@ -169,8 +172,6 @@ class Checkpoint:
 
     def _already_written(self, files: set[str]) -> set[str]:
         """Those of the files whose every row is in the output, as far as the columns that it kept can tell."""
-        if not self._kept:
-            return files
         spark, rows, output = self._spark, self._source.frame, self._output
         if output.table:
             written = spark.table(output.table)

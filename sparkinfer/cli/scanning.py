@@ -35,7 +35,9 @@ def lines(spark: SparkSession, place: str, encoding: str) -> Iterator[str]:
                     seen = found[0][:4].encode(errors="surrogateescape").hex(" ").upper()
                     raise ClickException(f"{wrong}: line {number} has the bytes {seen}. {_ADVICE}")
                 if number == 1 and "\0" in line:
-                    raise ClickException(f"{wrong}: line 1 has zero bytes, as UTF-16 does. {_ADVICE}")
+                    raise ClickException(
+                        f"{wrong}: line 1 has zero bytes, as UTF-16 does. {_ADVICE} If that is right, remove them."
+                    )
                 yield line.removeprefix("\ufeff") if number == 1 else line
         except UnicodeError as error:
             raise ClickException(f"{wrong}: {getattr(error, 'reason', error)}. {_ADVICE}") from None

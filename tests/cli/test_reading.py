@@ -40,8 +40,10 @@ def read(spark, tmp_path):
         (CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
         (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
         (f"\ufeffSales\n\nby city,in May,2024\n{CLEAN}".replace("\n", "\r\n"), {"skip_rows": 3}),
+        (f"sep=,\n{CLEAN}", {}),
+        (CLEAN.replace("id,", "id, ").replace("007,", "007, ").replace("#2,", "#2, "), {}),
     ],
-    ids=["spreadsheet", "LF then CRLF", "CRLF then LF", "cp1252", "utf-16", "titles"],
+    ids=["spreadsheet", "LF then CRLF", "CRLF then LF", "cp1252", "utf-16", "titles", "sep=", "spaces"],
 )
 def test_a_csv_as_people_save_it_gives_the_clean_rows(read, content, flags):
     assert list(map(tuple, read({"a [1].csv": content}, **flags))) == ROWS
@@ -177,6 +179,14 @@ def test_data_files_that_spark_passes_over_are_named(read, source, tmp_path, cap
     others = {"_SUCCESS": "", "_empty.csv": "", "._x.csv": "a", ".x.csv.swp": "a", "more/_temporary/0/a.csv": "a"}
     assert len(read(dict.fromkeys(["x.csv", *hidden], "text\na\n") | others, source)) == 1
     assert f"Left out: {', '.join(sorted(str(tmp_path / name) for name in hidden))}. " in capsys.readouterr().err
+
+
+def test_what_is_passed_over_behind_a_link_is_named_too(read, tmp_path, capsys):
+    write(tmp_path, {"in/a.txt": "a", "elsewhere/b.txt": "b", "elsewhere/_c.txt": "c"})
+    (tmp_path / "in/more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "in/_circle").symlink_to(tmp_path / "in")
+    assert sorted(read({}, "in")) == [("a",), ("b",)]
+    assert f"Left out: {tmp_path}/in/more/_c.txt. " in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("source", ["", "sales", "sales/year=2024", "sales/*/*.txt"])

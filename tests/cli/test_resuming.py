@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 import re
@@ -64,6 +65,7 @@ def test_a_checkpoint_belongs_to_one_job(translate, tmp_path):
     assert translate(*arguments, "--batch-size", 2).err.startswith("0 rows in ")
     assert pq.read_table(out)["id"].to_pylist() == ["007"]
     assert "num-beams was None, not 2" in translate(*arguments, "--num-beams", 2).refusal
+    assert "copy of a stream's output" in translate(shutil.copytree(out, tmp_path / "copy")).refusal
     assert "exists" in translate(source, "-o", out, "--checkpoint", tmp_path / "new").refusal
 
     source.write_text("id;text\n007;Good.\n008;Added.\n")
@@ -113,8 +115,9 @@ def test_a_failed_run_goes_on_with_the_mended_file_and_notices_what_moves_afterw
     assert texts_in(out) == ["Good.", "Mended.", "Who?"]
 
     (source / "a.txt").unlink()
-    write(source, {"c.txt": "Good."})
-    assert re.search(r"c\.txt are already in the output.*a\.txt is gone", stopped().refusal)
+    write(source, {"a.txt.gz": gzip.compress(b"Good.")})
+    assert re.search(r"a\.txt\.gz are already in the output.*a\.txt is gone", stopped().refusal)
+    (source / "a.txt.gz").unlink()
     write(source, {"c.txt": "Shop."})
     assert re.match(r"Finished, and no longer in the input: \S+a\.txt.*\n1 row in ", stopped().err)
 
@@ -127,6 +130,14 @@ def test_a_failed_run_goes_on_with_the_mended_file_and_notices_what_moves_afterw
     shutil.rmtree(out / "_spark_metadata")
     assert "lost its _spark_metadata" in stopped().refusal
     assert texts_in(out) == ["Good.", "Mended.", "Shop.", "Who?"]
+
+
+def test_a_run_that_failed_before_its_first_row_may_change_its_options(translate, tmp_path):
+    write(tmp_path, {"a.txt": LONG})
+    line = (tmp_path / "a.txt", "-o", tmp_path / "out", "--checkpoint", tmp_path / "checkpoint", "--long-text", "error")
+    assert "--on-error" in translate(*line, "--max-length", 9).refusal
+    assert ": 1 failed" in translate(*line, "--max-length", 10, "--on-error", "report").err
+    assert "max-length was 10, not 9" in translate(*line, "--max-length", 9, "--on-error", "report").refusal
 
 
 def test_a_failed_file_that_was_set_aside_is_not_taken_for_finished(stopped, tmp_path):

@@ -6,13 +6,11 @@ import json
 import mmap
 import os
 import shutil
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants, hf_api, hf_hub_download
+from huggingface_hub import constants, hf_hub_download
 from huggingface_hub.utils import _http as hub_utils
 from pyspark import cloudpickle
 
@@ -26,8 +24,9 @@ from sparkinfer.tasks.classification import Classification
 from sparkinfer.tasks.embedding import Embedding
 from tests import tiny
 from tests.helpers import collected, run, runner
+from tests.mock_hub import COMMIT, serving
 
-COMMIT, TOKEN = "c0ffee" * 6 + "1234", "hf_verysecrettoken"
+TOKEN = "hf_verysecrettoken"
 TEXTS = tiny.SENTENCES[:3]
 
 
@@ -40,45 +39,10 @@ def model(encoder):
 def mock_hub(model, monkeypatch, tmp_path):
     """Serves `model` as org/model. Set `.status` to make it fail."""
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            server.requests.append((self.command, self.path, self.headers.get("authorization")))
-            files = {file.name: file.read_bytes() for file in model.iterdir()}
-            if "/tree/" in self.path:
-                body = json.dumps([{"type": "file", "path": n, "size": len(b), "oid": n} for n, b in files.items()])
-            elif self.path.startswith("/api/"):
-                body = json.dumps({"id": "org/model", "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]})
-            else:
-                body = files.get(self.path.rpartition("/")[2], b"")
-            body = body.encode() if isinstance(body, str) else body
-            self.send_response(server.status if body else 404)
-            for name, value in {
-                "X-Repo-Commit": COMMIT,
-                "ETag": f'"{hash(body):x}"',
-                "Content-Length": len(body),
-            }.items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
-
-        do_HEAD = do_GET
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.status = [], 200
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}"
-        template = url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr("huggingface_hub.file_download.HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
-        monkeypatch.setattr(hf_api.api, "endpoint", url)
-        monkeypatch.setattr("time.sleep", lambda _: None)  # Between the client's retries.
-        monkeypatch.setenv("TRANSFORMERS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("time.sleep", lambda _: None)  # Between the client's retries.
+    monkeypatch.setenv("TRANSFORMERS_CACHE", str(tmp_path / "cache"))
+    with serving(model, monkeypatch) as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from pyspark.sql import DataFrame, SparkSession, functions
 from sparkinfer import deletion
 from sparkinfer.cli import stream_logs
 from sparkinfer.cli.columns import column
+from sparkinfer.cli.first_release import with_recorded_numbers
 from sparkinfer.cli.ownership import PART
 from sparkinfer.cli.places import decoded, first_few, holds, list_files, list_names, literally, locate, open_path, shown
 from sparkinfer.cli.reading import Input, Opened
@@ -48,6 +49,11 @@ class Checkpoint:
         self.is_resumed = bool(self._records)
         if not self.is_resumed:
             output.check_free()
+        elif "run" not in self._records[0]:
+            began = self._records[0]["job"]
+            self._source = with_recorded_numbers(source, began["columns"])
+            if not output.given.output_format:  # The first release knew fewer endings for JSON Lines.
+                output.format = began["output_format"]
         last_step = self._check_output() if self.is_resumed else -1
         self.has_rows = last_step >= 0
         self._finished = stream_logs.files_read(spark, self._stream, last_step)

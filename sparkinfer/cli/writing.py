@@ -73,7 +73,10 @@ class Destination:
         self.place = given.output if self.table else locate(spark, given.output)
         self._suffix = "" if self.table else PurePosixPath(given.output.lower()).suffix
         self.format = "json" if (given.output_format or FORMATS.get(self._suffix)) == "jsonl" else "parquet"
-        self.options = _JSON if self.format == "json" else {}
+
+    @property
+    def options(self) -> dict[str, str]:
+        return _JSON if self.format == "json" else {}
 
     def exists(self) -> bool:
         """An empty folder, such as a failed run leaves, does not count."""

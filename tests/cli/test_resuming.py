@@ -174,3 +174,20 @@ def test_a_job_under_way_is_not_refused_for_what_an_earlier_release_accepted(enc
     with pytest.raises(OptionError, match="not the name of a prompt"):
         plan_job("embedding", model, {"prompt": "query"})
     assert plan_job("embedding", model, {"prompt": "query"}, is_under_way=True).arguments == {"prompt": "query"}
+
+
+def test_a_run_that_the_first_release_began_keeps_its_number_types_and_its_format(translate, tmp_path):
+    """That release wrote Parquet to a name in .ndjson, and read every fraction as a double."""
+    write(tmp_path, {"in/a.jsonl": '{"text": "Good.", "sums": [1.5]}'})
+    assert translate(tmp_path / "in", "-o", tmp_path / "out.nd", "--checkpoint", tmp_path / "c").status == 0
+    for file in [*tmp_path.glob("c/sparkinfer/*"), *tmp_path.glob("out.nd/_spark_metadata/*")]:
+        if file.suffix == ".crc":
+            file.unlink()
+        else:
+            file.write_text(file.read_text().replace("out.nd", "out.ndjson").replace('"run": 0, ', ""))
+    out = (tmp_path / "out.nd").rename(tmp_path / "out.ndjson")
+
+    for name in "bc":
+        write(tmp_path, {f"in/{name}.jsonl": '{"text": "Who?", "sums": [12345678901234567.89]}'})
+        assert translate(tmp_path / "in", "-o", out, "--checkpoint", tmp_path / "c").err.startswith("1 row in ")
+    assert sorted(pq.read_table(out)["sums"].to_pylist()) == [[1.5], *[[12345678901234567.89]] * 2]

@@ -14,7 +14,9 @@ from sparkinfer.runner import saving
 from sparkinfer.runner.runner import Placement, Runner
 from sparkinfer.tasks.chunking import Chunking
 from sparkinfer.tasks.rich_text.attempts import translate
+from sparkinfer.tasks.rich_text.capitals import is_in_capitals
 from sparkinfer.tasks.rich_text.document import Document
+from sparkinfer.tasks.rich_text.sentence import Part, Sentence
 from sparkinfer.tasks.rich_text.turns import Output
 from sparkinfer.tasks.translation import Translation
 from tests.helpers import T5, generate, run, runner
@@ -129,6 +131,10 @@ def test_a_plain_sentence_is_shown_as_it_is(french, text):
             "Hi:\n\n    see a.io/?q=1 now.\n~~~~~~\nWe are\nat home (today)",
             ["Hi:", "see X1 now.", "We are at home (today)"],
         ),
+        ("Sign here: __________\nPrice ............ 5 euros", ["Sign here: X1", "Price X1 5 euros"]),
+        ("<a> Home </a><a> Help </a><p><i>We met </i><i>Anna</i></p>", ["Home", "Help", "We met Anna"]),
+        (r"Hello\nGood day\n\nOpen C:\a\tX now", ["Hello", "Good day", "Open X1 now"]),
+        ("TAKE 5 mg DAILY.\nIt is HIGHLY FLAMMABLE.", ["Take 5 mg daily.", "It is highly flammable."]),
         ("Good food 😀 We will be back 👍 👍", ["Good food", "We will be back"]),
         ("It failed.\n$ make the house\r\nnpm install it\n  at a.B.c(B.java:1)\nWhy?", ["It failed.", "Why?"]),
         ("ANGELA MERKEL DOESN'T VISIT NATO WITH {name}.", ["Angela Merkel doesn't visit NATO with X1."]),
@@ -148,6 +154,16 @@ def test_a_stand_in_that_is_lost_doubled_or_out_of_order_brings_another_way(fren
     with pytest.raises(StopIteration) as finished:
         turns.send([Output("Donnez.", False), Output("", False)])
     assert finished.value.value == ("Donnez %s to %d.", False, True)
+
+
+def test_markers_go_around_a_word_even_if_the_translation_has_none_for_theirs(french):
+    (text,) = results(french, ["To keep him alive, well, there's no reason to keep ~~him~~ alive."])
+    assert re.search(r"~~\w[^~]*\w~~", text)
+
+
+def test_an_abbreviation_in_a_script_without_case_is_not_a_sentence_in_capitals():
+    assert not is_in_capitals(Sentence((0, 9), [Part.prose("NASA 訪問北京")], {}))
+    assert is_in_capitals(Sentence((0, 6), [Part.prose("STRAßE FREI")], {}))
 
 
 def test_no_word_is_joined_to_a_link(hub):

@@ -115,7 +115,8 @@ class Aligner:
 
     def _find_between(self, other: list[str], start: int, end: int, free: set[int]) -> Span | None:
         """The words that stand between two markers in another translation of the sentence."""
-        likeness, found = _most_similar(other[start + 1 : end], self.tokens, free, (start + end) / 2 / len(other))
+        phrase = other[start + 1 : end] if any(token[0].isalnum() for token in other[start + 1 : end]) else []
+        likeness, found = _most_similar(phrase, self.tokens, free, (start + end) / 2 / len(other))
         if likeness >= _SURE:
             return found
         between = _between_same_words(start, end, other, self.tokens, free)
@@ -175,8 +176,9 @@ def _between_same_words(start: int, end: int, other: list[str], tokens: list[str
     same = [(theirs[a + k], b + k) for a, b, size in matcher.get_matching_blocks() for k in range(size)]
     first = max((b for a, b in same if a < start), default=-1) + 1
     last = min((b for a, b in same if a > end), default=len(ours))
-    chosen = [i for i in ours[first:last] if i in free]
-    if not chosen:  # The phrase has no word of its own there, as "to" in "listen to", and takes the nearest.
-        chosen = [ours[k] for k in sorted(range(len(ours)), key=lambda k: abs(k - first)) if ours[k] in free][:1]
+    words = [k for k, i in enumerate(ours) if i in free and tokens[i][0].isalnum()]
+    # The phrase may have no word of its own there, as "to" in "listen to". It then takes the nearest.
+    inside = [k for k in words if first <= k < last] or sorted(words, key=lambda k: abs(k - first))[:1]
+    chosen = [ours[k] for k in inside]
     is_whole = chosen and free.issuperset(range(chosen[0], chosen[-1]))
     return (chosen[0], chosen[-1] + 1) if is_whole and matcher.ratio() > 0.4 else None

@@ -12,7 +12,7 @@ from sparkinfer.tasks.rich_text.elements import find_raw_text, pair_markers
 from sparkinfer.tasks.rich_text.inline import find_inline
 from sparkinfer.tasks.rich_text.keep import UserTerms
 from sparkinfer.tasks.rich_text.layout import find_layout
-from sparkinfer.tasks.rich_text.literals import find_literals
+from sparkinfer.tasks.rich_text.literals import RULE, find_literals
 from sparkinfer.tasks.rich_text.marks import Kind, Mark, View, has_letter, merge, overwrite
 from sparkinfer.tasks.rich_text.sentence import Part, Sentence
 from sparkinfer.tasks.rich_text.vocabulary import Vocabulary
@@ -116,7 +116,7 @@ def _find_markup(text: str) -> list[Mark]:
     opaque = merge([*opaque, *find_raw_text(overwrite(text, opaque, lambda _: " "))])
     # A comment or a template's tag may stand inside a tag, which has to stay one.
     shown = overwrite(text, opaque, lambda mark: "\n" if mark.kind is Kind.BREAK else "x")
-    alone, markers = find_inline(shown, link_labels)
+    alone, markers = find_inline(RULE.sub(lambda rule: "." * len(rule[0]), shown), link_labels)
     return merge([*blocks, *opaque, *alone, *pair_markers(text, markers)])
 
 
@@ -159,9 +159,16 @@ def _separate_items(text: str, marks: list[Mark]) -> list[Mark]:
             opening, began_line = opened.pop()
             if not (began_line and following.kind is Kind.OPEN):
                 continue
-            gap = text[mark.end : following.start]
-            edges = text[mark.start - 1] + gap + text[following.end : following.end + 1]
-            if not has_letter(gap) and not (" " in edges and (edges[-1].islower() or edges[-1] == " ")):
+            if _are_apart(text, marks[opening], mark, following):
                 marks[opening], marks[i] = (marks[k]._replace(kind=Kind.BREAK) for k in (opening, i))
                 at_start = True
     return marks
+
+
+def _are_apart(text: str, opening: Mark, closing: Mark, following: Mark) -> bool:
+    """An editor cuts running text into elements too, and leaves a space in one of them."""
+    gap, after = text[closing.end : following.start], text[following.end : following.end + 2]
+    is_padded = text[opening.end] == " " == text[closing.start - 1]
+    if has_letter(gap) or (not is_padded and " " in (text[closing.start - 1], after[:1])):
+        return False
+    return not ((is_padded or " " in gap) and after.lstrip()[:1].islower())

@@ -32,7 +32,7 @@ SPANS = [
     *(r"C:\Program Files\My App\read me.txt", r"\\server\share\_new", "/var/log/app.log", "../the/house", "notes.pdf"),
     *("{name}", "{{ n }}", "%s", "%(count)d", "${HOME}", "<%= name %>", "[PER]", "{n, plural, one {# item}}"),
     *("`open the door`", "<code>a<b</code>", "user_id", "--dry-run", "@anna", "os.path.join", "10.0.0.1:80", "$x^2$"),
-    *("👍🏽", "👨‍👩‍👧", "🇫🇷", "1️⃣", "★★☆", "5 µg", "¥500", "<= 4", "2^10", "10²", "Dvořák", "Zoe\u0308", "Αθήνα"),
+    *("👍🏽", "👨‍👩‍👧", "🇫🇷", "1️⃣", "★★☆", "5 µg", "¥500", "<= 4", "2^10", "10²", "Łódź", "zoe\u0308", "Αθήνα"),
     *("</s>", "<pad>", "<unk>", "Acme Cloud", "C++", "SKU-12"),
 ]
 
@@ -135,6 +135,8 @@ def test_a_plain_sentence_is_shown_as_it_is(french, text):
         ("<a> Home </a><a> Help </a><p><i>We met </i><i>Anna</i></p>", ["Home", "Help", "We met Anna"]),
         (r"Hello\nGood day\n\nOpen C:\a\tX now", ["Hello", "Good day", "Open X1 now"]),
         ("TAKE 5 mg DAILY.\nIt is HIGHLY FLAMMABLE.", ["Take 5 mg daily.", "It is highly flammable."]),
+        ("Aïda met Antonín Dvořák in Łódź.", ["Aida met Antonin Dvorák in X1."]),
+        ("It is &copy; Acme &amp; Sons.", ["It is X1 Acme & Sons."]),
         ("Good food 😀 We will be back 👍 👍", ["Good food", "We will be back"]),
         ("It failed.\n$ make the house\r\nnpm install it\n  at a.B.c(B.java:1)\nWhy?", ["It failed.", "Why?"]),
         ("ANGELA MERKEL DOESN'T VISIT NATO WITH {name}.", ["Angela Merkel doesn't visit NATO with X1."]),

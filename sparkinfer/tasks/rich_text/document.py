@@ -46,7 +46,7 @@ class Document:
         ]
         marks = merge([*layout, *markup, *protected])
         unknown = vocabulary.find_unknown(overwrite(text, marks, lambda mark: _as_character(mark, vocabulary)))
-        marks = merge([*unknown, *marks]) if unknown else marks
+        marks = merge([*(vocabulary.with_plain_spelling(mark, text) for mark in unknown), *marks])
         self._marks = _join_neighbours(text, marks)
         self._is_html = any(text[mark.start] in "<&" and mark.kind is not Kind.KEPT for mark in markup)
         self._view = View(text, self._marks, lambda mark: _SHOWN.get(mark.kind, mark.reads_as))

@@ -29,7 +29,7 @@ class Kind(Enum):
     DECORATION = auto()
     """Kept too, but no part of a sentence that it begins or ends: an emoji, an image."""
     CHECKED = auto()
-    """Kept too, but the model first sees what it reads as, which it usually copies: `&amp;`, a domain name."""
+    """Kept too, but the model first sees what it reads as, which it usually copies: `&amp;`, a domain, a name."""
     SPELLING = auto()
     """Another way to write a character of the prose, such as `&eacute;`."""
     OPEN = auto()

@@ -15,6 +15,7 @@ _CHARACTERS = regex.compile(CHARACTER)
 _WORDS = regex.compile(
     rf"(?P<number>\d++(?:[.,]\d++)*+(?!{WORD_CHARACTER}))|{WORD_CHARACTER}++|(?P<space> ++)|{CHARACTER}", regex.V1
 )
+_NAME = regex.compile(r"\p{Lu}[\p{L}\p{M} ]{3,60}")
 _OPERATORS = "=+>"
 _PLAINER = {**dict.fromkeys("´`ʼ’", "'"), **dict.fromkeys("‐‑", "-")}
 """What these mean between two letters."""
@@ -65,6 +66,15 @@ class Vocabulary:
                 marks.append(Mark(marks.pop().start if follows else start, end, Kind.KEPT))
                 operand = None
         return marks
+
+    def with_plain_spelling(self, mark: Mark, text: str) -> Mark:
+        """A name without its accents tells the model more than a stand-in does, such as its bearer's gender."""
+        name = text[mark.start : mark.end]
+        if not _NAME.fullmatch(name):
+            return mark
+        plain = _CHARACTERS.sub(lambda c: unicodedata.normalize("NFD", c[0])[0] if self.lacks(c[0]) else c[0], name)
+        is_known = not any(map(self.lacks, _CHARACTERS.findall(plain)))
+        return mark._replace(kind=Kind.CHECKED, reads_as=plain) if is_known else mark
 
     def _rarity(self, word: str) -> tuple[int, int]:
         """How many tokens a word takes, and the highest of their ids: vocabularies list frequent pieces first."""

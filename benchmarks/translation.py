@@ -39,14 +39,9 @@ def translator(**keywords):
 
 
 def plain(rows, runner):
-    """transformers drops the model's unknown token, so the second score is the one to compare with its own."""
     texts = runner.run([row["text"] for row in rows]).to_pylist()
-    without = [text.replace("\ufffd", "") for text in texts]
     marked = sum("\ufffd" in text for text in texts)
-    print(
-        f"plain, {len(rows)} texts: {bleu(rows, texts)}; {bleu(rows, without)} without the U+FFFD of {marked}",
-        flush=True,
-    )
+    print(f"plain, {len(rows)} texts: {bleu(rows, texts)}, U+FFFD in {marked}", flush=True)
 
 
 def messy(rows):

@@ -34,8 +34,13 @@ class Marker(NamedTuple):
 class _AnyLabel(dict[str, Any]):
     """A row may hold a link such as [text][label] without the label's definition."""
 
+    def __contains__(self, _: object) -> bool:
+        return True
+
     def get(self, *_: Any) -> Any:
         return {"href": "", "title": ""}
+
+    __getitem__ = get
 
 
 def find_inline(text: str, link_labels: dict[str, Any]) -> tuple[list[Mark], list[Marker]]:
@@ -78,7 +83,9 @@ def _is_emphasis(source: str, opening: Mark, closing: Mark) -> bool:
 
 @cache
 def _parser() -> MarkdownIt:
-    parser = MarkdownIt("commonmark").enable("strikethrough").disable(["fragments_join", "newline"])
+    # The pass that joins tokens is text_collapse before version 3.
+    unused = ["fragments_join", "text_collapse", "newline"]
+    parser = MarkdownIt("commonmark").enable("strikethrough").disable(unused, ignoreInvalid=True)
     # Every destination is kept as it is written.
     parser.validateLink, parser.normalizeLink = lambda url: True, lambda url: url  # type: ignore[method-assign]
     rules = {

@@ -54,5 +54,5 @@ class UserTerms:
         terms = self._terms.finditer(unwrapped, overlapped=True) if self._terms else ()
         for found in (*on_one_line, *terms):
             if words := found[0].split():
-                is_wrapped = text[slice(*found.span())] != found[0]
-                yield Mark(*found.span(), Kind.KEPT, rewritten=" ".join(words) if is_wrapped else None)
+                start, end = found.span()
+                yield Mark(start, end, Kind.KEPT, rewritten=" ".join(words) if text[start:end] != found[0] else None)

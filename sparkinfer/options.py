@@ -62,6 +62,10 @@ class GenerationSettings(TypedDict, total=False):
     typical_p: float
 
 
+SAMPLING_SETTINGS = frozenset({"temperature", "top_k", "top_p", "min_p", "typical_p"})
+"""Read only when sampling."""
+
+
 class GeneratingOptions(CommonOptions, GenerationSettings, total=False):
     """What the factories that generate text take."""
 

@@ -215,8 +215,14 @@ def test_a_pipelines_prefix_and_sampling_carry_over(encoder):
     model = causal(encoder, "gpt2")
     users = pipeline("text-generation", model, prefix="Who: ", max_new_tokens=5, do_sample=False)
     assert results(generation_udf(users)) == continuations(model, [f"Who: {t}" for t in TEXTS], max_new_tokens=5)
-    sampling = pipeline("text-generation", model, do_sample=True, temperature=2.0, max_new_tokens=5)
-    assert len(set(results(generation_udf(sampling), ["Good."] * 8))) > 4
+    for temperature in (2.0, 0.7):  # The second is also the default of some versions.
+        sampling = pipeline("text-generation", model, do_sample=True, temperature=temperature, max_new_tokens=5)
+        assert len(set(results(generation_udf(sampling), ["Good."] * 8))) > 4
+
+
+def test_a_sampling_setting_that_would_do_nothing_is_pointed_out(encoder, caplog):
+    generation_udf(causal(encoder, "gpt2"), temperature=1.2)
+    assert "temperature has no effect unless you also pass do_sample=True" in caplog.text
 
 
 def test_a_pipeline_with_steps_of_its_own_or_a_second_tokenizer_is_refused(encoder):

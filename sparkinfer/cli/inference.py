@@ -13,7 +13,8 @@ from pyspark.sql import Column, DataFrame, SparkSession, functions
 
 from sparkinfer.cli.columns import column, find
 from sparkinfer.cli.flags import Verb
-from sparkinfer.cli.places import shown
+from sparkinfer.cli.ownership import LEFTOVERS
+from sparkinfer.cli.places import first_few, shown
 from sparkinfer.cli.planning import plan_job
 from sparkinfer.cli.reading import Input, Opened, open_input, text_column
 from sparkinfer.cli.resuming import Checkpoint
@@ -40,7 +41,8 @@ def infer(
     kept = [name for name in source.frame.columns if verb.keeps_text or name != source.text]
     if taken := find(output.result_column, kept):
         raise click.ClickException(f"The input already has a column {taken!r}. Name the new one with --result-column.")
-    destination, checkpoint = Destination(spark, output) if output.output else None, None
+    destination = Destination(spark, output, source.text if verb.keeps_text else None) if output.output else None
+    checkpoint = None
     if destination:
         destination.check_safe(source, model)
         if output.checkpoint:
@@ -65,8 +67,10 @@ def infer(
     elif checkpoint:
         checkpoint.claim(given, job, job.revision or _version(model, keywords), asked)
         with _progress(counted, None if checkpoint.is_resumed else source.rows):
-            checkpoint.write(with_results(rebalance(checkpoint.rows())))
+            left = checkpoint.write(with_results(rebalance(checkpoint.rows())))
         ending = f"{'Resumed, and finished' if checkpoint.is_resumed else 'Wrote'} {shown(destination.place)}."
+        if left:
+            ending += f" No finished step wrote {first_few(left)}, now in its folder {LEFTOVERS}."
     else:
         with _progress(counted, source.rows):
             destination.write(with_results(rebalance(source.frame)))

@@ -1,12 +1,12 @@
 """Proves that a folder or a table is an earlier output of the command, before `--overwrite` replaces it.
 
 An output is marked once it is whole. One without a mark, from a checkpointed run or from the first release, is known
-by Spark's names for its files together with its last column.
+by Spark's names for its files, together with the text's and the result's columns of the run that would replace it.
 """
 
 import json
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from click import ClickException
@@ -22,6 +22,8 @@ PART = re.compile(
     r"part-\d+-(?:tid-\d+-)?(?P<job>[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})[-\d]*[-.]c\d{3,}"
     r"(?:\.\w+)?\.(?P<format>parquet|json)(?:\.(?:gz|bz2|deflate|lz4|snappy|zst))?"
 )
+LEFTOVERS = "_leftovers"
+"""Where a resumed run puts the parts that a killed step left."""
 _MARK, _PROPERTY = "_sparkinfer_wrote_", "sparkinfer.output"
 _BOOKKEEPING = re.compile(
     rf"_SUCCESS|_(started|committed)_\w+|{_MARK}[-0-9a-f]{{36}}|_temporary(/\d+(/.*)?)?"
@@ -39,8 +41,8 @@ def mark_table(spark: SparkSession, table: str) -> None:
     spark.sql(f"ALTER TABLE {table} SET TBLPROPERTIES ('{_PROPERTY}' = 'true')")
 
 
-def earlier_files(spark: SparkSession, place: str, result_columns: Collection[str]) -> list[str]:
-    """Everything in the folder, if it is all ours."""
+def earlier_files(spark: SparkSession, place: str, columns: Sequence[str]) -> list[str]:
+    """Everything in the folder, if it is all ours. `columns` are those to know it by, with the result's last."""
     folder = open_path(spark, place)
     if folder is None:
         raise ClickException(
@@ -54,16 +56,16 @@ def earlier_files(spark: SparkSession, place: str, result_columns: Collection[st
     if unmarked := [part for part in _parts(names) if part["job"] not in marked]:
         is_one_write = len({part["job"] for part in _parts(names)}) == 1
         is_one_stream = "_SUCCESS" not in names and (folder / "_spark_metadata").exists()
-        if not (is_one_write or is_one_stream) or not _parts_end_with(spark, place, unmarked, result_columns):
+        if not (is_one_write or is_one_stream) or not _parts_have(spark, place, unmarked, columns):
             raise _refusal(shown(place), "it holds another job's rows")
     return names
 
 
-def check_table(spark: SparkSession, table: str, result_columns: Collection[str]) -> None:
+def check_table(spark: SparkSession, table: str, columns: Sequence[str]) -> None:
     about, name = tables.details(spark, table), f"The table {table}"
     if about.get("Type") != "MANAGED":
         raise _refusal(name, "it is a view or an external table")
-    if f"{_PROPERTY}=" not in about.get("Table Properties", "") and not _ends_with(spark.table(table), result_columns):
+    if f"{_PROPERTY}=" not in about.get("Table Properties", "") and not _frame_has(spark.table(table), columns):
         raise _refusal(name, "it holds another job's rows")
     # Spark would delete the table's whole folder.
     place = tables.location(spark, table) if about.get("Provider") == "parquet" else None
@@ -87,21 +89,24 @@ def _parts(names: Iterable[str]) -> list[re.Match[str]]:
     return list(filter(None, map(PART.fullmatch, names)))
 
 
-def _parts_end_with(spark: SparkSession, place: str, parts: list[re.Match[str]], names: Collection[str]) -> bool:
+def _parts_have(spark: SparkSession, place: str, parts: list[re.Match[str]], columns: Sequence[str]) -> bool:
     files = [literally(f"{place}/{part[0]}") for part in parts]
     if parts[0]["format"] == "parquet":
         # A killed step leaves parts that are cut short.
-        return _ends_with(spark.read.options(ignoreCorruptFiles=True, mergeSchema=True).parquet(*files), names)
+        return _frame_has(spark.read.options(ignoreCorruptFiles=True, mergeSchema=True).parquet(*files), columns)
     for (line,) in spark.read.text(files).head(1):
-        name, value = json.loads(line).popitem()
-        return name in names and not isinstance(value, int | float)
+        row = json.loads(line)
+        return _names_fit(list(row), columns) and not isinstance(row[columns[-1]], int | float)
     return True
 
 
-def _ends_with(frame: DataFrame, names: Collection[str]) -> bool:
+def _frame_has(frame: DataFrame, columns: Sequence[str]) -> bool:
     """No result is a bare number, as the `prediction` of Spark ML is."""
-    last = frame.schema.fields[-1]
-    return last.name in names and not isinstance(last.dataType, NumericType)
+    return _names_fit(frame.columns, columns) and not isinstance(frame.schema.fields[-1].dataType, NumericType)
+
+
+def _names_fit(names: list[str], columns: Sequence[str]) -> bool:
+    return names[-1:] == [columns[-1]] and set(columns) <= set(names)
 
 
 def _refusal(name: str, reason: str) -> ClickException:

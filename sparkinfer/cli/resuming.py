@@ -10,10 +10,9 @@ from click import ClickException
 from pyspark.sql import DataFrame, SparkSession, functions
 
 from sparkinfer import deletion
-from sparkinfer.cli import stream_logs
+from sparkinfer.cli import ownership, stream_logs
 from sparkinfer.cli.columns import column
 from sparkinfer.cli.first_release import with_recorded_numbers
-from sparkinfer.cli.ownership import PART
 from sparkinfer.cli.places import decoded, first_few, holds, list_files, list_names, literally, locate, open_path, shown
 from sparkinfer.cli.reading import Input, Opened
 from sparkinfer.cli.shared_disk import check_shared
@@ -93,7 +92,8 @@ class Checkpoint:
         # By default Spark passes over a file that is a week older than the newest.
         return self._source.stream({"maxFilesPerTrigger": self._output.given.files_per_step, "maxFileAge": "36500d"})
 
-    def write(self, frame: DataFrame) -> None:
+    def write(self, frame: DataFrame) -> list[str]:
+        """Gives the names of the parts that it found in the output, and has set aside."""
         output = self._output
         writer = frame.writeStream.trigger(availableNow=True).option("checkpointLocation", self._stream)
         if output.table:
@@ -106,7 +106,7 @@ class Checkpoint:
             query.stop()
         if output.table:
             self._spark.catalog.refreshTable(output.table)
-        self._remove_leftovers()
+        return self._set_leftovers_aside()
 
     def _check_settings(self, earlier: dict[str, Any], now: dict[str, Any]) -> None:
         for name in ("input", "output"):  # The first release recorded a URI as it was typed.
@@ -190,16 +190,20 @@ class Checkpoint:
         whole = by_file.groupBy("file").agg(functions.count("known") == functions.count("*"))
         return files & {decoded(file) for file, is_whole in whole.collect() if is_whole}
 
-    def _remove_leftovers(self) -> None:
+    def _set_leftovers_aside(self) -> list[str]:
         """Spark reads only the parts in the sink's log. Other readers would also take a killed step's."""
         place = self._output.folder()
         folder = open_path(self._spark, place) if place else None
         # A stream leaves no _SUCCESS. Beside one, a part that is not in the log may be another job's.
         if not (place and folder and (folder / "_spark_metadata").exists()) or (folder / "_SUCCESS").exists():
-            return
+            return []
         kept = list_names(self._spark, literally(place))
-        left = [file.name for file in folder.iterdir() if PART.fullmatch(file.name) and file.name not in kept]
-        deletion.remove(folder, [name for part in left for name in (part, f".{part}.crc")])
+        left = [part.name for part in folder.iterdir() if ownership.PART.fullmatch(part.name) and part.name not in kept]
+        # Nothing proves that such a part is ours, so it is only moved to where no reader of Parquet looks.
+        for part in left:
+            deletion.move(folder / part, folder / ownership.LEFTOVERS / part)
+        deletion.remove(folder, [f".{part}.crc" for part in left])
+        return left
 
     def _has(self, folder: str) -> bool:
         return bool(list_files(self._spark, literally(f"{self._place}/{folder}")))

@@ -10,7 +10,6 @@ from pyspark.sql import DataFrame, SparkSession, functions
 from sparkinfer import deletion
 from sparkinfer.cli import ownership, tables
 from sparkinfer.cli.columns import column
-from sparkinfer.cli.flags import VERBS
 from sparkinfer.cli.hadoop import HadoopPath
 from sparkinfer.cli.listing import COMPRESSED, FORMATS, SPREADSHEETS
 from sparkinfer.cli.places import holds, holds_any_file, list_files, literally, locate, open_path, shown
@@ -67,8 +66,10 @@ class Output:
 class Destination:
     """The folder or the table that `--output` names."""
 
-    def __init__(self, spark: SparkSession, given: Output) -> None:
+    def __init__(self, spark: SparkSession, given: Output, text_column: str | None = None) -> None:
+        """`text_column` is the input's, if the output is to have it."""
         assert given.output
+        self._known_by = [*filter(None, [text_column]), given.result_column]
         self._spark, self.given, self.table = spark, given, given.table
         self.place = given.output if self.table else locate(spark, given.output)
         self._suffix = "" if self.table else PurePosixPath(given.output.lower()).suffix
@@ -158,10 +159,9 @@ class Destination:
 
     def _earlier_files(self) -> list[str]:
         """Refuses what is not an earlier output. A table's files are left to its catalogue."""
-        result_columns = {self.given.result_column, *(verb.result_column for verb in VERBS.values())}
         if not self.table:
-            return ownership.earlier_files(self._spark, self.place, result_columns)
-        ownership.check_table(self._spark, self.table, result_columns)
+            return ownership.earlier_files(self._spark, self.place, self._known_by)
+        ownership.check_table(self._spark, self.table, self._known_by)
         return []
 
 

@@ -35,6 +35,8 @@ def write_prepared(name: str, root: Path, head: Head, pipeline: str | None, trus
     with staging.on_local_disk(root) as root, loading.quiet():
         original = sentence_modules.transformer_folder(root)
         if not (original / "config.json").is_file():
+            if (original / adapters.CONFIG_FILE).is_file():
+                raise ModelError(f"{name} holds only an adapter. Save its base model into the same folder.")
             raise ModelError(f"{name} has no config.json. Name a folder written by save_pretrained.")
         try:
             saved_config = read_json(original / "config.json")

@@ -4,10 +4,12 @@ import re
 from enum import Enum
 from typing import Any
 
+from sparkinfer.logs import log
+from sparkinfer.options import SAMPLING_SETTINGS
+
 # A pipeline's defaults for these would make its answers random, or cut them. Ours apply unless they were changed.
 _OUR_DEFAULTS = ("do_sample", "temperature", "max_new_tokens")
 _BOOKKEEPING = ("transformers_version", "pad_token_id")
-_SAMPLING = {"temperature", "top_k", "top_p", "min_p", "typical_p"}
 
 
 def is_pipeline(model: Any) -> bool:
@@ -54,11 +56,21 @@ def _generation_settings(pipeline: Any, config: Any) -> dict[str, Any]:
         for name, value in config.to_dict().items()
         if value is not None and value != declared.get(name) and name[0] != "_" and name not in _BOOKKEEPING
     }
-    if defaults := getattr(pipeline, "_default_generation_config", None):
-        left_alone = [name for name in _OUR_DEFAULTS if getattr(defaults, name, None) == settings.get(name)]
+    is_mixed = config is vars(pipeline).get("generation_config")
+    defaults = getattr(pipeline, "_default_generation_config", None) if is_mixed else None
+    if defaults:
+        # A number that the user passed is another object than the default, even where the two are equal.
+        left_alone = [name for name in _OUR_DEFAULTS if getattr(defaults, name) is getattr(config, name)]
         settings = {name: value for name, value in settings.items() if name not in left_alone}
-    if config.do_sample and _SAMPLING & settings.keys():
+        if config.max_new_tokens is None and "max_length" in for_task and pipeline.task == "text-generation":
+            settings["max_length"] = config.max_length  # The task's own has overwritten the user's.
+    if config.do_sample and SAMPLING_SETTINGS & settings.keys():
         settings |= {"do_sample": True, "temperature": config.temperature}
+    elif config.do_sample and defaults and defaults.do_sample:
+        log.warning(
+            "sparkinfer: This pipeline samples, and transformers has not recorded whether you asked it to. "
+            "The UDF is greedy unless its factory is given do_sample=True."
+        )
     return settings
 
 

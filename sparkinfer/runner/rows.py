@@ -80,7 +80,7 @@ class Rows:
             raw = first.encode(errors="replace") if isinstance(first, str) else first
             digest = hashlib.sha256(raw).hexdigest()[:16]
             raise RowError(
-                f"{cause} To find the row, filter on sha2(<the first input column>, 256) LIKE '{digest}%'. "
+                f"{cause} To find the row, filter on sha2(<the first column passed>, 256) LIKE '{digest}%'. "
                 "To go on without it, pass on_error='null' or 'report'."
             ) from None
         self._slots[row], self._cut[row] = _NULL, False

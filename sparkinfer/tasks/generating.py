@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from sparkinfer.errors import ModelError, OptionError
-from sparkinfer.options import GeneratingOptions, check_positive
+from sparkinfer.logs import warn_once
+from sparkinfer.options import SAMPLING_SETTINGS, GeneratingOptions, check_positive
 from sparkinfer.sequences import Array
 from sparkinfer.tasks.base import Encoded, State, Task
 
@@ -36,6 +37,8 @@ class Generating(Task[State]):
             raise OptionError(f"max_new_tokens must be at most this model's {positions} positions.")
         self.settings = settings
         self.samples = bool(settings.get("do_sample"))
+        if not self.samples and "do_sample" not in overrides and (idle := sorted(SAMPLING_SETTINGS & overrides.keys())):
+            warn_once(tuple(idle), f"{idle[0]} has no effect unless you also pass do_sample=True.")
 
     def generated_texts(self, encoded: Encoded[State], outputs: Array) -> list[str]:
         """The text of each output. Rows whose output reached the limit are marked as cut."""

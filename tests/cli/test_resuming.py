@@ -167,6 +167,7 @@ def test_a_remote_run_resumes_under_any_spelling_and_without_the_options_of_a_la
     assert "precision was 'auto'" in translate(*again, "--precision", "float32").refusal
     assert translate(*again).err.startswith("1 row in ")
     assert texts_in(tmp_path / "out") == ["Good.", "Who?"]
+    assert [file.read_bytes() for file in tmp_path.glob("out/_leftovers/part-*")] == [part.read_bytes()]
 
 
 def test_a_job_under_way_is_not_refused_for_what_an_earlier_release_accepted(encoder):

@@ -26,7 +26,7 @@ def save(spark, tmp_path):
     def run(output, result="upper(text)", source=tmp_path / "in", column="translation", output_format=None, **conf):
         with session(None, conf, tables=False):
             opened = open_input(spark, Input(str(source), "text", None, "utf-8", None, 0))
-            destination = Destination(spark, Output(str(output), output_format, column, True, None, 1, 10))
+            destination = Destination(spark, Output(str(output), output_format, column, True, None, 1, 10), "text")
             destination.check_safe(opened, None)
             destination.check_free()
             destination.write(opened.frame.withColumn(column, functions.expr(result)))
@@ -57,19 +57,21 @@ def test_an_output_stands_until_its_replacement_is_whole(viewfs, save, tmp_path,
 
 
 @pytest.mark.parametrize("kind", ["parquet", "json"])
-def test_an_unmarked_folder_is_replaced_only_if_it_ends_with_a_result(spark, save, tmp_path, kind):
+def test_an_unmarked_folder_is_replaced_only_if_it_has_this_runs_columns(spark, save, tmp_path, kind):
     def spark_writes(name, last):
         spark.sql(f"SELECT 'a' AS text, {last}").write.save(str(tmp_path / name), kind, "append")
 
-    spark_writes("released", "array('b') AS entities")
+    spark_writes("released", "'b' AS translation")
     save(tmp_path / "released")
     assert pq.read_table(tmp_path / "released")["translation"].to_pylist() == ["ONE"]
 
     spark_writes("released", "'appended' AS translation")
     spark_writes("sales", "'b' AS city")
-    spark_writes("scores", "0.5 AS prediction")
+    spark_writes("scores", "0.5 AS translation")
+    spark_writes("faq", "'b' AS answer")
+    spark.sql("SELECT 'a' AS term, 'b' AS translation").write.save(str(tmp_path / "glossary"), kind)
     before = files_in(tmp_path)
-    for name in ("released", "sales", "scores"):
+    for name in ("released", "sales", "scores", "faq", "glossary"):
         with pytest.raises(ClickException, match="another job's rows"):
             save(tmp_path / name)
     assert files_in(tmp_path) == before
@@ -96,7 +98,7 @@ def test_only_our_own_table_is_replaced(spark, save, tmp_path):
     spark.sql("CREATE TABLE customers USING parquet AS SELECT 'Anna' AS name")
     with pytest.raises(ClickException, match="another job's rows"):
         save("table:customers")
-    spark.sql("CREATE TABLE unmarked USING parquet AS SELECT 'a' AS text, 'b' AS summary")
+    spark.sql("CREATE TABLE unmarked USING parquet AS SELECT 'a' AS text, 'b' AS translation")
     save("table:unmarked")
     folder = Path(spark.table("unmarked").inputFiles()[0].removeprefix("file://")).parent
     with pytest.raises(ClickException, match="holds, the input"):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sparkinfer.models.card import Card
+from sparkinfer.options import SAMPLING_SETTINGS
 
 REFUSAL_FILE = "refused.txt"
 """Stands in a converted folder, in place of the model, when the conversion did not match the original."""
@@ -27,10 +28,7 @@ _HONOURED = {
     *("decoder_start_token_id", "bos_token_id", "pad_token_id", "eos_token_id"),
     *("forced_bos_token_id", "forced_eos_token_id"),
 }
-_WITHOUT_EFFECT = {
-    *("use_cache", "cache_implementation", "num_return_sequences"),
-    *("temperature", "top_k", "top_p", "min_p", "typical_p"),  # Read only when sampling.
-}
+_WITHOUT_EFFECT = {"use_cache", "cache_implementation", "num_return_sequences", *SAMPLING_SETTINGS}
 _PATIENCE = 2.5
 """Without early_stopping, generate goes on until no running beam looks better than the finished ones.
 CTranslate2 counts finished beams instead. Waiting for this many times the beam size came closest."""

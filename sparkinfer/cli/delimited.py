@@ -131,8 +131,7 @@ class Csv:
         options |= {"escape": '"'} if self.quotes else {"escape": "", "quote": ""}
         options["ignoreLeadingWhiteSpace"] = str(self._is_spaced)
         frame = load("csv", schema, encoding=encoding, sep=self.delimiter, multiLine=True, header=True, **options)
-        returns = r"\r(?=\n|\z)" if self._line_end == "\r\n" else r"\r\z"
-        cells = {name: functions.regexp_replace(column(name), returns, "") for name in self.names}
+        cells = {name: functions.regexp_replace(column(name), r"\r\z", "") for name in self.names}
         frame = frame.withColumns({name: functions.when(cell != "", cell) for name, cell in cells.items()})
         row = self._row()
         return frame.where(row.rlike(f"[^{_PADDING}]") & ~row.isin(sorted(self._above)))

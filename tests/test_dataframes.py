@@ -60,6 +60,14 @@ def test_redact_leaks_nothing_from_overlapping_entities_and_copes_with_a_book(sp
     assert collected(frame.select(redact("t", "e"))) == ["[A][B] [C]", "[N], " * 50_000, ""]
 
 
+def test_redact_counts_code_points_and_keeps_every_other_character(spark):
+    row = ("\ufeff😀 Zoë\ufeff é", [("Zoë", "PER", 3, 6)])
+    frame = spark.createDataFrame(
+        [row], "t string, e array<struct<word string, entity_group string, start int, end int>>"
+    )
+    assert collected(frame.select(redact("t", "e"))) == ["\ufeff😀 [PER]\ufeff é"]
+
+
 def test_redact_takes_the_udfs_result_directly(spark, encoder):
     udf, frame = ner_udf(encoder("bert", "token")), spark.createDataFrame([(SENTENCES[2],)], "text string")
     expected = SENTENCES[2]

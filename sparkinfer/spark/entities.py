@@ -1,5 +1,6 @@
 """What to do with entities once they are found: mask them, and look at them."""
 
+import codecs
 import html
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -44,7 +45,7 @@ def redact(text: Column | str, entities: Column | str, labels: Sequence[str] | s
     as_result = functions.concat(functions.lit('{"result":'), as_json, functions.lit("}"))
     report = functions.when(kind.startswith("array"), as_result).otherwise(as_json)
     row = functions.struct(
-        functions.split(text, "").alias("characters"),
+        functions.encode(text, "UTF-32").alias("characters"),
         functions.from_json(report, _REPORT).alias("report"),
         kind.contains("truncated:boolean>>").alias("may_be_cut"),
     )
@@ -62,7 +63,7 @@ def _is_complete(row: Column) -> Column:
 
     def is_in_text(entity: Column) -> Column:
         start, end, word = entity["start"], entity["end"], entity["word"]
-        fits = (start >= 0) & (start < end) & (end <= functions.size(characters)) & entity["entity_group"].isNotNull()
+        fits = (start >= 0) & (start < end) & (end <= _length(characters)) & entity["entity_group"].isNotNull()
         # Words may have been left out of a stored column, since they are what is to be hidden.
         same = word.isNull() | (word == "") | (word == _between(characters, start, end))
         return functions.when(fits, same).otherwise(False)
@@ -88,7 +89,7 @@ def _masked(row: Column, wanted: list[str] | None) -> Column:
     def join_gaps_and_labels(starts: Column) -> Column:
         def gap_and_label(begin: Column, i: Column) -> Column:
             following = functions.get(starts, i)
-            gap = _between(characters, begin, functions.coalesce(following["start"], functions.size(characters)))
+            gap = _between(characters, begin, functions.coalesce(following["start"], _length(characters)))
             label = functions.concat(functions.lit("["), following["label"], functions.lit("]"))
             return functions.concat_ws("", gap, label)
 
@@ -97,10 +98,15 @@ def _masked(row: Column, wanted: list[str] | None) -> Column:
     return _let(functions.array_sort(starts), join_gaps_and_labels)
 
 
+def _length(characters: Column) -> Column:
+    return (functions.length(characters) / 4).cast("int")
+
+
 def _between(characters: Column, start: Column, end: Column) -> Column:
-    """`substring` scans from the start of a text, and `slice` copies the whole array, for each piece."""
-    chosen = functions.transform(functions.sequence(start, end - 1), lambda at: functions.get(characters, at))
-    return functions.when(start < end, functions.array_join(chosen, ""))
+    """A string's `substr` scans from its start for each piece. In UTF-32, every character has four bytes."""
+    piece = characters.substr(start * 4 + 1, (end - start) * 4)
+    # Decoding drops one byte-order mark, which must not be the text's own.
+    return functions.decode(functions.concat(functions.lit(bytearray(codecs.BOM_UTF32_BE)), piece), "UTF-32")
 
 
 class _Row(NamedTuple):

@@ -124,6 +124,11 @@ def test_a_long_document_has_the_entities_of_its_sentences(real, separator):
     np.testing.assert_allclose([e["score"] for e in joined], [e["score"] for e in alone], atol=1e-4)
 
 
+def test_a_name_is_found_though_an_emoji_makes_its_word_unknown(real):
+    found = real("Thanks Anna Smith😀", "Good.", "👩‍👩‍👧John Miller here 😀")
+    assert list(map(spans, found)) == [[("PER", 7, 17)], [], [("PER", 5, 16)]]
+
+
 def test_decomposed_accents_give_the_same_entities_at_their_own_offsets(real):
     text = "Zoë Müller lives in Zürich."
     composed, decomposed = real(text, unicodedata.normalize("NFD", text))

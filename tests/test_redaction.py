@@ -56,6 +56,63 @@ def test_values_are_masked_whole_and_what_is_around_them_stays(mask, text, expec
     assert mask(text) == expected
 
 
+def marked(text):
+    """`«LABEL:value»` as the text with the value, and as the text with the label."""
+    return re.sub("«[A-Z]+:|»", "", text), re.sub("«([A-Z]+):[^»]*»", r"[\1]", text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        # Escapes, and what only looks like one.
+        r'{"body":"Call me:\n«PHONE:212-555-0123»\nCard:\n«CARD:4111 1111 1111 1111»"}',
+        r'{"body":"Hi,\n«EMAIL:ann@example.com»\t«IP:192.0.2.1»\r\n«EMAIL:m\u00fcller\u0040example.com»\ud83d"}',
+        r'"T:\n«PHONE:\u002B44 20»\n«PHONE:7946 0958», \"«PHONE:030\/1234567»\" \\n«SSN:536-90-4399»"',
+        r"C:\«EMAIL:tom@example.com» D:\Users\«EMAIL:nina@example.com» \\host\Mail\«EMAIL:rob@example.com»",
+        r'"C:\\Users\\«EMAIL:tom@example.com»\n«PHONE:212-555-0123»"',
+        r'{"a":"Plan B:\n«EMAIL:ann@example.com» IBM\t«EMAIL:bo@example.com»\f«PHONE:212-555-0123»"}',
+        r"CORP\«EMAIL:tom@example.com» wrote b'caf\xc3\xa9\n«PHONE:212-555-0123»'",
+        "email=«EMAIL:jane.doe%40example.com»&x=1&to=«EMAIL:a+b@example.com»&cc=«EMAIL:j%C3%BC%2540example.com»",
+        "phone=«PHONE:%2B14155552671»&cc=«CARD:4111+1111+1111+1111»&q=at%20«PHONE:%28212%29+555-0123»",
+        "LIKE '%«PHONE:2125550123»%', 5%«PHONE:4155552671»",
+        "«PHONE:+44&nbsp;20&nbsp;7946&nbsp;0958» &lt;«EMAIL:ann&#64;example.com»&gt; &#1;«EMAIL:a&amp;#x40;b.io»",
+        # A word decides only for the number that it labels.
+        "Card used for this order: «CARD:4111111111111111». The card on the invoice is «CARD:4111111111111111»",
+        "Contact number for the order: «PHONE:07911 123456». Thanks for your order\n«PHONE:020 7946 0958»",
+        "Thanks for your order. «PHONE:020 7946 0958». Great product, «PHONE:2125550123»",
+        "Call me about order 4155552671, or about order number: 4155552671. Order no.:\n4155552671",
+        '{"orderId":4155552671,"appVersion":"4.2.1.7","callerId":"«PHONE:4155552671»"}',
+        '{"phoneNumber":"«PHONE:912345678»","customerSsn":"«SSN:536904399»"}',
+        '<td>Order</td><td class="n">4155552671</td> <b>SSN:</b> «SSN:536904399»',
+        "<th>Order</th></tr><tr><td>«PHONE:4155552671»</td> <id>7</id><home>«PHONE:4155552671»</home>",
+        "My number is «PHONE:9876543210». Customer number: 2125550123. Customer: «PHONE:2125550123»",
+        "Call «PHONE:98765 43210» or «PHONE:9876543210». «PHONE:0 (532) 123 45 67», commande n° 0612345678",
+        "Card charged for order #«CARD:4111111111111111». Phone (for order): «PHONE:07911 123456»",
+        "<td>Order</td>\n    <td>4155552671</td><th>SSN</th>\n            <td><b>«SSN:536904399»</b></td>",
+        '<input name="ssn" value="«SSN:536904399»">',
+        "Account number «CARD:4111111111111111»",
+        '"GET /big.iso HTTP/1.1" 200 2147483648 "GET / HTTP/2" 206 5551234',
+        "Upgraded from 4.2.1.6 to 4.2.1.7. IP updated from «IP:192.0.2.1» to «IP:192.0.2.2»",
+        # Wraps, other scripts and unusual spellings.
+        "call «PHONE:212-555-»\n«PHONE:0123», card «CARD:4111-1111-»\r\n> «CARD:1111-1111»",
+        "ssn «SSN:536-90-»\n«SSN:4399», «IBAN:BE68-5390-»\n«IBAN:0754-7034», «EMAIL:anna@»\n«EMAIL:example.com»",
+        "«PHONE:010-1234-5678»로 연락주세요 카드 «CARD:4111-1111-1111-1111»입니다 «EMAIL:minsu@example.kr»로",
+        "Tel: «PHONE:0470/12.34.56», Celular: «PHONE:(11) 9 8765-4321», Tlf. «PHONE:20 12 34 56»",
+        "https://wa.me/«PHONE:447911123456» ☎️«PHONE:020 7946 0958» ✉️«EMAIL:ann@example.com»",
+        "IBAN«IBAN:GB82WEST12345698765432», Tel«PHONE:02079460958», visa«CARD:4111111111111111»",
+        "Card: «CARD:4111/1111/1111/1111», «CARD:41111111 11111111», «CARD:4111_1111_1111_1111»",
+        "«CARD:4111\u200b1111\u200b1111\u200b1111», «PHONE:212-\u200b555-\u200b0123»",
+        "tcpdump «IP:192.0.2.4».51234 > «IP:192.0.2.5».443: «IP:192.168.001.010», 10.000.000.000",
+        "Tel «PHONE:+49 30 123456»\n10115 Berlin, or «PHONE:+49 30 1234»\n«PHONE:5678» Thanks",
+        "«EMAIL:anna.smith-»\n«EMAIL:jones@example.com», «EMAIL:a@my-»\n«EMAIL:firm.io», «EMAIL:ann\u200b@example.com»",
+        "Mail «EMAIL:ann@example.com».Thanks for helping «EMAIL:Ann@Mail.Example.Com»",
+    ],
+)
+def test_values_in_messy_text_are_masked_and_no_more(mask, text):
+    given, expected = marked(text)
+    assert mask(given) == expected
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -113,10 +170,28 @@ def test_a_real_model_masks_names_beside_the_patterns_to_the_end_of_a_long_text(
     assert results(only_two, [text]) == ["Anna Smith-Jones of [LOC] wrote from [EMAIL] to Sean O'Brien's desk.\n"]
 
 
+def test_a_real_model_masks_names_beside_symbols_behind_escapes_and_across_hyphens(hub):
+    texts = [
+        "Thanks «PER:Anna Smith»😀",
+        "Thanks «PER:Sarah»❤️",
+        "Thanks «PER:Sarah»1️⃣",
+        "👋«PER:John Miller» here",
+        "❤️«PER:John Miller» here, →«PER:Anna Smith»™ there",
+        r'{"body":"Thanks,\n«PER:Anna Smith»"}',
+        r"I spoke to «PER:J\u00fcrgen M\u00fcller»\ud83d\ude00 today",
+        "<p>I spoke to «PER:Sean&nbsp;O&#39;Brien» today</p>",
+        "I spoke to «PER:Anna Schnei-»\n«PER:der» today",
+        "I spoke with «PER:J. R. Smith» today.",
+        "«PER:J. R. Smith»",
+    ]
+    given, expected = zip(*map(marked, texts), strict=True)
+    assert results(redaction_udf(hub(NER)), given) == list(expected)
+
+
 def test_mistakes_are_refused_at_the_call(encoder):
     model, unnamed = encoder("bert", "token"), encoder("bert", "token", ["LABEL_0", "LABEL_1"])
     for arguments, message in [
-        ({"labels": ["PER"]}, "No entity is labelled 'PER'"),
+        ({"labels": ["PER"]}, "without a model. 'PER' needs a model"),
         ({"model": model, "labels": "email,PERSON"}, "'PERSON'.*Did you mean 'PER'"),
         ({"model": model, "labels": ["O"]}, "No entity is labelled 'O'"),
         ({"labels": []}, "nothing would be masked"),

@@ -82,6 +82,7 @@ def _plan(
         was_saved |= all(isinstance(value, Default) for value in arguments.values())
     given = restore(task_type, source.saved_job, carry(task_type, source.settings, {**arguments, **keywords}))
     given = {name: value.value if isinstance(value, Default) else value for name, value in given.items()}
+    given.setdefault("on_error", task_type.default_on_error)
     if given.get("engine"):
         given["engine"] = os.fspath(given["engine"])
     options = Options(**{f.name: given[f.name] for f in fields(Options) if f.name in given})

@@ -13,7 +13,7 @@ import pyarrow as pa
 from sparkinfer.errors import ModelError, OptionError, RowError
 from sparkinfer.models.card import Head, Template
 from sparkinfer.models.prepared import Model
-from sparkinfer.options import CommonOptions, LongText, Options
+from sparkinfer.options import CommonOptions, LongText, OnError, Options
 from sparkinfer.sequences import Array, Sequences
 from sparkinfer.tasks.windows import Windows, all_windows, truncated
 
@@ -53,6 +53,7 @@ class Task(ABC, Generic[State]):
     head: ClassVar[Head]
     keywords: ClassVar[type] = CommonOptions
     default_long_text: ClassVar[LongText] = "window"
+    default_on_error: ClassVar[OnError] = "raise"
     truncates_only_right: ClassVar[bool] = True
     model_is_optional: ClassVar[bool] = False
 

@@ -18,6 +18,7 @@ from sparkinfer.tasks.base import Columns, Encoded, Task, lead, list_array, soft
 from sparkinfer.tasks.entity_labels import plain_name, read_tags
 from sparkinfer.tasks.name_breaks import separate_names, unwrap_names
 from sparkinfer.tasks.passages import line_numbers, passages
+from sparkinfer.tasks.symbols import blank_unknown_symbols
 from sparkinfer.tasks.windows import Windows, assemble
 from sparkinfer.tasks.words import Words, find_words
 
@@ -109,7 +110,7 @@ class Ner(Task[_State]):
     def encode(self, columns: Columns) -> Encoded[_State]:
         template, composed = self.card.tokenizer.single, Composed(columns[0])
         unwrapped, room = list(map(unwrap_names, composed.texts)), self.room(template)
-        words = find_words(self.model.tokenizer, unwrapped, shown=list(map(separate_names, unwrapped)))
+        words = self._find_words(unwrapped)
         cut = self.cut_rows(words.tokens.lengths, room)
         longest = min(room, self.longest_whole - template.size)
         rows, firsts, lengths = passages(unwrapped, words, np.where(cut, room, words.tokens.lengths), longest)
@@ -121,6 +122,13 @@ class Ner(Task[_State]):
         labelling = ranges(sequences.starts + len(template.specials[0]) + skipped, kept)
         state = _State(composed, words, line_numbers(unwrapped, words), read, labelling)
         return Encoded(sequences, rows[windows.rows], cut, state)
+
+    def _find_words(self, texts: list[str]) -> Words:
+        tokenizer = self.model.tokenizer
+        words = find_words(tokenizer, texts, shown=list(map(separate_names, texts)))
+        if (blanked := blank_unknown_symbols(tokenizer, texts, words)) == texts:
+            return words
+        return find_words(tokenizer, blanked, shown=list(map(separate_names, blanked)))
 
     def decode(self, encoded: Encoded[_State], outputs: Array) -> pa.Array:
         texts, found = encoded.state.composed.given, self.find_entities(encoded.state, outputs)

@@ -1,7 +1,7 @@
 """Masks a model's entities, and the personal data that patterns find."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -15,18 +15,23 @@ from sparkinfer.options import Options
 from sparkinfer.sequences import Array, Sequences
 from sparkinfer.tasks.base import Columns, Encoded, Task
 from sparkinfer.tasks.entity_labels import named_groups, plain_name, refuse_unknown
+from sparkinfer.tasks.escapes import unescape
 from sparkinfer.tasks.lines import LINE_BREAKS
 from sparkinfer.tasks.ner import Aggregation, Ner
-from sparkinfer.tasks.patterns.search import LABELS, Found, find_values
+from sparkinfer.tasks.patterns.search import LABELS, WRAP, Found, find_values
+from sparkinfer.tasks.rewriting import Rewritten
+from sparkinfer.tasks.symbols import blank_symbols
 from sparkinfer.tasks.words import LETTER
 
 # O'Brien and Smith-Jones are one word each. The ends of "Anna's" and "London-based" are not part of the name.
-_WORD = regex.compile(rf"{LETTER}++(?:(?:['’-](?=\p{{Lu}})|[\xad\u200c\u200d\u2060]){LETTER}++)*+", regex.V1)
+_JOINER = rf"['’´`-](?=\p{{Lu}})|[-\u2010\xad]{WRAP}|[\xad\u200c\u200d\u2060]"
+_WORD = regex.compile(rf"{LETTER}++(?:(?:{_JOINER}){LETTER}++)*+", regex.V1)
+_AFTER_AN_INITIAL = regex.compile(r"(?<=\b\p{Lu}\.?)\.? ?")
 _PART_OF_A_LINE = regex.compile(rf"[^\s>](?:[^{LINE_BREAKS}]*\S)?")
 
 
 class _State(NamedTuple):
-    texts: Sequence[str]
+    texts: list[Rewritten]
     tagging: Encoded[Any] | None
 
 
@@ -36,6 +41,7 @@ class Redaction(Task[_State]):
     name = "redaction"
     head = "token"
     model_is_optional = True
+    default_on_error = "null"
     result_type = pa.string()
 
     def __init__(
@@ -55,6 +61,11 @@ class Redaction(Task[_State]):
             groups += list(self.tagger.groups[~self.tagger.ignored])
         self.masks_all = labels is None
         wanted = list(map(plain_name, groups)) if labels is None else named_groups(labels)
+        if not self.tagger and (others := [name for name in wanted if name not in LABELS]):
+            raise OptionError(
+                f"Only {', '.join(LABELS)} are found without a model. {others[0]!r} needs a model that tags it, "
+                "such as dslim/bert-base-NER."
+            )
         refuse_unknown(wanted, groups)
         self.masked = {group for group in groups if plain_name(group) in wanted}
 
@@ -70,11 +81,11 @@ class Redaction(Task[_State]):
         return []
 
     def encode(self, columns: Columns) -> Encoded[_State]:
-        texts = columns[0]
+        texts = list(map(unescape, columns[0]))
         if not self.tagger:
             return Encoded(Sequences.of([]), np.empty(0, np.int64), np.zeros(len(texts), bool), _State(texts, None))
         self.tagger.window = self.window  # An engine may have lowered it.
-        tagging = self.tagger.encode(columns)
+        tagging = self.tagger.encode([[blank_symbols(text.text) for text in texts]])
         return Encoded(tagging.sequences, tagging.owners, tagging.cut, _State(texts, tagging))
 
     def decode(self, encoded: Encoded[_State], outputs: Array) -> pa.Array:
@@ -86,7 +97,7 @@ class Redaction(Task[_State]):
                 entities[row].append(Found(*entity))
         masked = []
         for text, own in zip(texts, entities, strict=True):
-            spans = _whole_words(text, self._wanted(own)) + self._wanted(find_values(text))
+            spans = _whole_words(text.text, self._wanted(own)) + self._wanted(find_values(text.text))
             masked.append(_mask(text, spans))
         return pa.array(masked, self.result_type)
 
@@ -99,30 +110,45 @@ class Redaction(Task[_State]):
 
 
 def _whole_words(text: str, entities: list[Found]) -> list[Found]:
-    """Each entity, widened to the words that it touches. Two that share a word become one."""
-    words = [word.span() for word in _WORD.finditer(text)] if entities else []
+    """Each entity, widened to the words that it touches. Two that share a word, or are one name, become one."""
+    words = [word.span() for word in _WORD.finditer(blank_symbols(text))] if entities else []
     starts, ends = [start for start, _ in words], [end for _, end in words]
     widened: list[Found] = []
     for start, end, label in entities:
         first, last = bisect_right(ends, start), bisect_left(starts, end) - 1
         if first <= last:
             start, end = min(start, starts[first]), max(end, ends[last])
-        if widened and start < widened[-1].end:
+        if widened and _goes_on(text, widened[-1], Found(start, end, label)):
             widened[-1] = widened[-1]._replace(end=end)
         else:
             widened.append(Found(start, end, label))
     return widened
 
 
-def _mask(text: str, spans: list[Found]) -> str:
-    """Where spans overlap, the later one gives the label. A span gets its label on each line that it is on."""
+def _goes_on(text: str, before: Found, after: Found) -> bool:
+    """Models often begin a new entity within "J. R. Smith"."""
+    if after.start < before.end:
+        return True
+    is_next = after.start == before.end or bool(_AFTER_AN_INITIAL.fullmatch(text, before.end, after.start))
+    return is_next and after.label == before.label
+
+
+def _mask(text: Rewritten, spans: list[Found]) -> str:
+    """The text as given, with the spans of its rewritten form masked."""
     if not spans:
-        return text
+        return text.given
+    pieces = list(_pieces(text.text, spans))
+    bounds = text.original_offsets([0, *(at for piece in pieces for at in (piece.start, piece.end)), len(text.text)])
+    kept = [text.given[start:end] for start, end in bounds.reshape(-1, 2).tolist()]
+    return "".join(f"{before}[{piece.label}]" for before, piece in zip(kept, pieces, strict=False)) + kept[-1]
+
+
+def _pieces(text: str, spans: list[Found]) -> Iterator[Found]:
+    """The spans in order, each cut at its line breaks. Where they overlap, the later one gives the label."""
     owners = np.full(len(text), -1, np.int32)
     for i, span in enumerate(spans):
         owners[span.start : span.end] = i
-    parts = []
     for start, end in pairwise([0, *(np.flatnonzero(np.diff(owners)) + 1).tolist(), len(text)]):
-        part = text[start:end]
-        parts.append(part if owners[start] < 0 else f"[{spans[owners[start]].label}]".join(_PART_OF_A_LINE.split(part)))
-    return "".join(parts)
+        if owners[start] >= 0:
+            label = spans[owners[start]].label
+            yield from (Found(*part.span(), label) for part in _PART_OF_A_LINE.finditer(text, start, end))

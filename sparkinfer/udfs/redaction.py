@@ -24,4 +24,4 @@ def redaction_udf(
         model: An entity tagger. Without one, only EMAIL, PHONE, CARD, IBAN, IP and SSN are found.
         labels: Which of those, and of the model's, to mask. The default is all.
     """
-    return as_udf(plan(Redaction, model, {"on_error": "null", **options}, labels=labels))
+    return as_udf(plan(Redaction, model, options, labels=labels))

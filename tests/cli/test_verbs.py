@@ -115,7 +115,7 @@ def test_what_is_to_be_kept_is_not_translated(translate, tmp_path):
 def test_redacting_needs_no_model_and_leaves_the_text_out(spark, command, tmp_path):
     write(tmp_path, {"in/a.csv": "id,text\n007,Mail anna@example.org from 192.0.2.7\n"})
     assert command("redact", tmp_path / "in").rows == [{"id": "007", "redacted": "Mail [EMAIL] from [IP]"}]
-    assert "would mask nothing" in command("redact", tmp_path / "in", "--labels", "PER").refusal
+    assert "needs a model" in command("redact", tmp_path / "in", "--labels", "PER").refusal
 
     line = ("redact", tmp_path / "in", "--result-column", "text", "--labels", "email")
     line += ("-o", tmp_path / "out.jsonl", "--checkpoint", tmp_path / "checkpoint")

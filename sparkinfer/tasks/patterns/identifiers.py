@@ -23,7 +23,7 @@ def card_likelihood(value: str) -> Likelihood:
         return Likelihood.NO
     if not _ISSUED_CARD.fullmatch(digits):
         return Likelihood.IF_NAMED
-    return Likelihood.LIKELY if digits == value else Likelihood.CERTAIN
+    return Likelihood.LIKELY if re.search(r"\d{8}", value) else Likelihood.CERTAIN
 
 
 def iban_likelihood(value: str) -> Likelihood:
@@ -43,8 +43,10 @@ def ssn_likelihood(value: str) -> Likelihood:
 def ipv4_likelihood(value: str) -> Likelihood:
     if _is_ip(value):
         return Likelihood.LIKELY
-    # With its numbers padded, an address looks like an amount: 10.000.000.001.
-    return Likelihood.IF_NAMED if _is_ip(re.sub(r"\b0+(?=\d)", "", value)) else Likelihood.NO
+    if not _is_ip(re.sub(r"\b0+(?=\d)", "", value)):
+        return Likelihood.NO
+    # With its numbers padded, an address looks like an amount. Those are mostly round: 10.000.000.000.
+    return Likelihood.LIKELY if re.fullmatch(r"\d+(\.\d{3}){3}(?<!000)", value) else Likelihood.IF_NAMED
 
 
 def ipv6_likelihood(value: str) -> Likelihood:

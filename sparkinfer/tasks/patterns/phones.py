@@ -21,12 +21,15 @@ _REGIONS_BY_GROUPING = {
     (5, 5): ("IN",),
     (2, 4, 4): ("BR", "MX"),
     (2, 5, 4): ("BR",),
+    (2, 1, 4, 4): ("BR",),
     (3, 4, 4): ("CN",),
-    (1, 3, 3, 2, 2): ("RU",),
+    (1, 3, 3, 2, 2): ("RU", "TR"),
 }
 """The national spellings without a leading 0, by the sizes of their groups of digits."""
 _NORTH_AMERICAN = re.compile(r"(1[ .-]?)?(\(\d{3}\)[ -]?\d{3}[ .-]?|\d{3}[-/ ]\d{3}-|\d{3}\.\d{3}\.)\d{4}")
-_DATE = re.compile(r"(?<![\d.-])(\d\d?([-./])\d\d?\2(\d\d|(19|20)\d\d)|(19|20)\d\d([-./])\d\d?\6\d\d?)(?![\d.-])")
+_DATE = re.compile(
+    r"(?<![\d.-])(?<!\d{3}/)(\d\d?([-./])\d\d?\2(\d\d|(19|20)\d\d)|(19|20)\d\d([-./])\d\d?\6\d\d?)(?![\d.-])"
+)
 _SPACED_DATE = re.compile(r"[0-3]\d [0-3]\d (19|20)\d\d\b")
 _OTHER_NUMBER = re.compile(r"(\d{5}|\d{3}-\d\d)-\d{4}|\d+\.\d+|(19|20)\d\d ?- ?(19|20)\d\d|.*\d\D+\d+ ?/.*")
 """A ZIP code, a social security number, a decimal, a span of years, or a slash that follows no area code."""
@@ -68,7 +71,7 @@ def _international(digits: str, first_group: str) -> Likelihood:
 def _regions(value: str, groups: list[str]) -> tuple[str, ...]:
     """Those that spell a national number in this way."""
     sizes = tuple(map(len, groups))
-    if not groups[0].startswith("0"):
+    if not groups[0].startswith("0") or sizes == (1, 3, 3, 2, 2):
         return _REGIONS_BY_GROUPING.get(sizes, ())
     if len(groups) == 1:
         return _DIAL_ZERO if 10 <= sizes[0] <= 12 and groups[0][1] != "0" else ()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import regex
 
-from sparkinfer.tasks.patterns import identifiers
+from sparkinfer.tasks.patterns import context, identifiers
 from sparkinfer.tasks.patterns.likelihood import Likelihood
 from sparkinfer.tasks.patterns.phones import phone_likelihood
 from sparkinfer.tasks.words import LETTER
@@ -39,100 +39,101 @@ def _compile(expression: str) -> regex.Pattern[str]:
     return regex.compile(expression, regex.V1)
 
 
-def _after(words: str, fillers: str = "", signs: str = "(?!)") -> regex.Pattern[str]:
-    """Matches backwards from a value."""
-    filler = rf"(?:numbers?|num|no|nr|nummer|numéro|número|is|was|are{fillers})"
-    return _compile(rf"(?r)(?<!{LETTER})(?i:(?:{words})(?:[\W_]{{1,4}}{filler}){{,4}})[\W_]{{,5}}|{signs}")
-
-
 _HEX = r"[\da-fA-F]"
 _IPV4 = r"\d{1,3}(?:\.\d{1,3}){3}"
-_WRAP = r"[ \t]{,2}\r?\n[ \t>]{,12}"
-_GAP = rf"(?:{_WRAP}| ?- ?|  ?|\.)"
-_PHONE_GAP = rf"(?:\)?(?:{_WRAP}| ?[-/] ?|  ?|\.)\(?|[()])"
+WRAP = r"[ \t]{,2}\r?\n[ \t>]{,12}"
+_GAP = rf"(?:(?: ?-)?{WRAP}| ?- ?|  ?|\.)"
+_CARD_GAP = rf"(?:{_GAP}|[/_])"
+_PHONE_GAP = rf"(?:\)?(?:(?: ?-)?{WRAP}| ?[-/] ?|  ?|\.)\(?|[()])"
 _EXTENSION = r"(?:,? ?(?i:x|ext\.?|extension) ?\d{1,6}(?![\w.+-]{,64}@))?"
 _THOUSANDS = r"(?:,(?=\d{3}(?!\d|[-. ]\d))| (?=\d{3} \d{3} \d{3}(?!\d)))"
-# A number is not the start or the end of a longer one, of a code such as AB-123, or of an amount.
-_OPEN = rf"(?<!{LETTER}|\p{{Sc}}|\d[-.]|\d\d/(?=\d\d?/\d)|(?<!\d)\d{{1,3}}{_THOUSANDS})"
-_CLOSE = rf"(?!{LETTER}|[-.]\d|[:,]\d\d?(?!\w|[-. ]\d)| ?(?:%(?!\w)|\p{{Sc}}(?! ?\d)))"
+_CODE = r"[\p{Latin}\p{N}]"
+"""What codes are made of. Korean, Arabic and others write their own words against a number."""
+_CLOSE = rf"(?!{_CODE}|[-.]\d|[:,]\d\d?(?!\w|[-. ]\d)| ?(?:%(?![\w'])|\p{{Sc}}(?! ?\d)))"
 _NOT_IN_FOURS = r"(?!(?:\d{4}[ -]){3}\d{4}(?!\d)|(?<=\d{4} )\d{4} \d{4}(?!\d))"
 """Long account and tracking numbers are written in fours, and parts of them would pass for phone numbers."""
 _NUMBER_END = _compile(rf"\d{_CLOSE}")
-_OTHER_NUMBER = _after(
-    "orders?|invoices?|receipt|ref|reference|tracking|parcel|package|shipment|ticket|case|booking|confirmation"
-    "|transaction|serial|part|item|product|model|sku|isbn|ean|upc|gtin|barcode|imei|po|id|code|batch|build|version"
-    "|timestamp|total|amount|price|usd|eur|gbp|bestellung|bestellnummer|rechnung|commande|facture|pedido|factura",
-    signs=r"#|\p{Lu}{2}-",
-)
-_VERSION_OR_PRICE = _after(
-    r"versions?|ver|v|release|build|firmware|driver|patch|revision|rev|section|clause|chapter|up(?:grade|date)d?"
-    "|kernel|chrome|safari|edge?|opr|eur",
-    "|to|from",
-    "[=<>~]=",
-)
-_IP_NAMED = _after("ip|ipv4|ipv6", "|address")
-_NEVER = _compile("(?!)")
+_PORT = r"(?:\d{4,5}|2[125]|53|80|123|443)(?!\.?\d)"
+"""tcpdump writes it after a dot."""
+_POSTCODE = _compile(r"(?<=\n[ \t>]{,12}\d{5}) \p{Lu}\p{Ll}")
+
+
+def _open(words: str) -> str:
+    """A number is not the end of a longer one, of a code or of an amount. It may touch a word that names it."""
+    other = rf"{_CODE}|\p{{Sc}}|\d[-.]|\d\d/(?=\d\d?/\d)|(?<!\d)\d{{1,3}}{_THOUSANDS}"
+    return rf"(?=\d)(?:(?<!{other})|(?<=\b(?i:{words})))"
+
 
 # Where two read the same characters, the earlier one wins.
 _PATTERNS = [
     _Pattern(
         "IBAN",
-        _compile(rf"(?<!{LETTER})[a-zA-Z]{{2}} ?\d\d(?:{_GAP}?[a-zA-Z\d]){{11,30}}"),
-        _compile(rf"[a-zA-Z\d](?!{LETTER})"),
+        _compile(rf"(?:(?<!{_CODE})|(?<=(?i:iban)))[a-zA-Z]{{2}} ?\d\d(?:{_GAP}?[a-zA-Z\d]){{11,30}}"),
+        _compile(rf"[a-zA-Z\d](?!{_CODE})"),
         identifiers.iban_likelihood,
-        _NEVER,
-        _NEVER,
+        context.NEVER,
+        context.NEVER,
     ),
     _Pattern(
         "IP",
-        _compile(rf"(?<!{LETTER})(?=(?:::)?{_HEX})(?:{_HEX}{{,4}}:){{2,8}}(?:{_IPV4}|{_HEX}{{,4}})"),
-        _compile(rf"(?:{_HEX}|(?<=:):)(?!{LETTER})"),
+        _compile(rf"(?<!{_CODE})(?=(?:::)?{_HEX})(?:{_HEX}{{,4}}:){{2,8}}(?:{_IPV4}|{_HEX}{{,4}})"),
+        _compile(rf"(?:{_HEX}|(?<=:):)(?!{_CODE})"),
         identifiers.ipv6_likelihood,
-        _IP_NAMED,
-        _NEVER,
+        context.IP,
+        context.NEVER,
     ),
     _Pattern(
         "IP",
-        _compile(rf"(?<!{LETTER}|\p{{Sc}}|\d\.){_IPV4}"),
-        _compile(rf"\d(?!{LETTER}|\.\d|,\d\d(?![\w.:-]| \d)| ?\p{{Sc}}(?! ?\d))"),
+        _compile(rf"(?<!{_CODE}|\p{{Sc}}|\d\.){_IPV4}"),
+        _compile(rf"\d(?!{_CODE}|\.(?!{_PORT})\d|,\d\d(?![\w.:-]| \d)| ?\p{{Sc}}(?! ?\d))"),
         identifiers.ipv4_likelihood,
-        _IP_NAMED,
-        _VERSION_OR_PRICE,
+        context.IP,
+        context.VERSION_OR_PRICE,
     ),
     _Pattern(
         "CARD",
-        _compile(rf"{_OPEN}(?<!\+)(?:\d{{12,19}}|\d{{4}}(?:{_GAP}\d{{3,6}}){{2,4}}(?:{_GAP}\d\d?)?)"),
+        _compile(
+            rf"{_open(context.CARD_WORDS)}(?<!\+)(?:\d{{13,19}}"
+            rf"|(?:\d{{4}}){{1,3}}(?:{_CARD_GAP}(?:\d{{12}}|\d{{8}}|\d{{3,6}})){{1,4}}(?:{_GAP}\d\d?)?|\d{{12}})"
+        ),
         _NUMBER_END,
         identifiers.card_likelihood,
-        _after("card|cc|visa|mastercard|maestro|amex|karte|kreditkarte|carte|tarjeta"),
-        _OTHER_NUMBER,
+        context.CARD,
+        context.OTHER_NUMBER,
     ),
     _Pattern(
         "SSN",
-        _compile(rf"{_OPEN}(?<!\+)\d{{3}}(?:\d{{6}}|{_GAP}\d\d{_GAP}\d{{4}})"),
+        _compile(rf"{_open(context.SSN_WORDS)}(?<!\+)\d{{3}}(?:\d{{6}}|{_GAP}\d\d{_GAP}\d{{4}})"),
         _NUMBER_END,
         identifiers.ssn_likelihood,
-        _after(r"ssn?|social(?: security)?"),
-        _OTHER_NUMBER,
+        context.SSN,
+        context.OTHER_NUMBER,
     ),
     _Pattern(
         "PHONE",
         _compile(
-            rf"(?:\(?\+ ?\(?|\(|{_OPEN}{_NOT_IN_FOURS})(?!(?:\d\D){{3}})(?:\d{_PHONE_GAP}?){{6,17}}\d{_EXTENSION}"
+            rf"(?:\(?\+ ?\(?|\(|{_open(context.PHONE_WORDS)}{_NOT_IN_FOURS})"
+            rf"(?!(?:\d\D){{3}})(?:\d{_PHONE_GAP}?){{6,17}}\d{_EXTENSION}"
         ),
         _NUMBER_END,
         phone_likelihood,
-        _after(
-            r"(?:tele|cell)?phone|ph|t[eé]l|t[eé]l[eé](?:fono?|phone|fone)|mobile?|móvil|mob|cell|handy|fax|whatsapp"
-            r"|call|dial|ring|text|reach|contact|hotline|телефон|тел|电话|手机|電話",
-            "|me|us|him|her|them|back|on|at",
-        ),
-        _OTHER_NUMBER,
+        context.PHONE,
+        context.OTHER_NUMBER_OR_ACCOUNT,
     ),
 ]
-_DOMAIN = _compile(rf"@(?!\dx\.)(?:(?:{LETTER}|[-_])++\.)+(?:(?i:xn)--[a-zA-Z\d-]++|(?!\d){LETTER}{{2,}}+)")
-_MAILBOX = _compile(rf"(?r){LETTER}(?:{LETTER}|[_%+&'’-]|(?<!\.)\.)*|\"[^\"@\n]{{1,64}}\"")
-_LOOKALIKE = regex.compile(r"[[\p{Nd}\p{Zs}\p{Pd}\u2212\uff01-\uff5e]--[\x00-\x7f\u2014]]", regex.V1)
+_INVISIBLE = "\u200b\u200c\u200d\u2060\ufeff\xad"
+_IN_AN_ADDRESS = rf"(?<={LETTER})-{WRAP}|{LETTER}|[-_{_INVISIBLE}]"
+_LABELS_OF_A_DOMAIN = rf"(?:(?:{_IN_AN_ADDRESS})++\.)+"
+_DOMAIN = _compile(
+    rf"@(?!\dx\.)(?:{WRAP})?(?:"
+    # The next sentence may follow with no space, and so may a Korean particle.
+    rf"{_LABELS_OF_A_DOMAIN}?(?:(?:com|org|net|edu|gov|[a-z]{{2}})(?=\.\p{{Lu}}\p{{Ll}})|[a-z]{{2,}}+(?=\p{{Hangul}}))"
+    rf"|{_LABELS_OF_A_DOMAIN}(?:(?i:xn)--[a-zA-Z\d-]++|(?!\d){LETTER}{{2,}}+))"
+)
+_MAILBOX = _compile(rf"(?r)(?!\p{{M}}){LETTER}(?:{_IN_AN_ADDRESS}|[%+&'’]|(?<!\.)\.)*|\"[^\"@\n]{{1,64}}\"")
+_LOOKALIKE = _compile(
+    rf"[[\p{{Nd}}\p{{Zs}}\p{{Pd}}\u2212\uff01-\uff5e]--[\x00-\x7f\u2014]]|[{_INVISIBLE}](?<=\d[- .]?.)(?=[- .]?\d)"
+)
 _may_have_numbers = regex.compile(r"\d|::").search
 
 
@@ -148,7 +149,7 @@ def _in_ascii(character: str) -> str:
     """One character for one, so that offsets hold."""
     if character.isdecimal():
         return str(int(character))
-    if character.isspace():
+    if character.isspace() or character in _INVISIBLE:
         return " "
     return unicodedata.normalize("NFKC", character) if "\uff01" <= character <= "\uff5e" else "-"
 
@@ -168,13 +169,18 @@ def _readings(pattern: _Pattern, text: str) -> Iterator[Found]:
         likelihoods = {end: _likelihood(pattern.likelihood, text[start:end]) for end in ends}
         best = max(likelihoods.values(), default=Likelihood.NO)
         if _is_accepted(best, pattern, text, start):
-            yield from (Found(start, end, pattern.label) for end in ends if likelihoods[end] == best)
+            first, *others = (end for end in ends if likelihoods[end] == best)
+            # A number that is whole on its line does not go on into the address below it.
+            others = [end for end in others if not _POSTCODE.match(text, end)]
+            yield from (Found(start, end, pattern.label) for end in (first, *others))
 
 
 @lru_cache(maxsize=4096)
 def _likelihood(judge: Callable[[str], Likelihood], value: str) -> Likelihood:
     # A value may be wrapped once. More lines than that are a column of numbers.
-    return Likelihood.NO if value.count("\n") > 1 else judge(" ".join(value.replace(">", " ").split()))
+    if value.count("\n") > 1:
+        return Likelihood.NO
+    return judge(" ".join(value.replace(">", " ").split()).replace(" -", "-").replace("- ", "-"))
 
 
 def _is_accepted(likelihood: Likelihood, pattern: _Pattern, text: str, start: int) -> bool:

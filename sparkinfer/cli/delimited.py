@@ -131,7 +131,8 @@ class Csv:
         options |= {"escape": '"'} if self.quotes else {"escape": "", "quote": ""}
         options["ignoreLeadingWhiteSpace"] = str(self._is_spaced)
         frame = load("csv", schema, encoding=encoding, sep=self.delimiter, multiLine=True, header=True, **options)
-        cells = {name: functions.regexp_replace(column(name), r"\r\z", "") for name in self.names}
+        returns = r"\r(?=\n|\z)" if self._line_end == "\r\n" else r"\r\z"
+        cells = {name: functions.regexp_replace(column(name), returns, "") for name in self.names}
         frame = frame.withColumns({name: functions.when(cell != "", cell) for name, cell in cells.items()})
         row = self._row()
         return frame.where(row.rlike(f"[^{_PADDING}]") & ~row.isin(sorted(self._above)))

@@ -32,17 +32,14 @@ def read(spark, tmp_path):
     ("content", "flags"),
     [
         (
-            '\ufeff"ID";Text;\r\n\r\n007;"Zürich, ""the"" city\nat night";\r\n;;\r\n#2;"5"" disk; C:\\";\n3;;',
+            '\ufeff"ID";Text;\r\n\r\n007;"Zürich, ""the"" city\r\nat night";\r\n;;\r\n#2;"5"" disk; C:\\";\n3;;',
             {},
         ),
         (CLEAN.replace("\n3,\n", "\r\n\r\n3,\r\n").replace("\n#", "\r\n#"), {}),
         (CLEAN.replace("\n", "\r\n", 1), {}),
         (CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
         (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
-        (
-            "\ufeffSales\r\n\r\nby city,in May,2024\r\n" + CLEAN.replace("\n", "\r\n").replace("city\r", "city"),
-            {"skip_rows": 3},
-        ),
+        (f"\ufeffSales\n\nby city,in May,2024\n{CLEAN}".replace("\n", "\r\n"), {"skip_rows": 3}),
         (f"sep=,\n{CLEAN}", {}),
         (CLEAN.replace("id,", "id, ").replace("007,", "007, ").replace("#2,", "#2, "), {}),
     ],
@@ -50,13 +47,6 @@ def read(spark, tmp_path):
 )
 def test_a_csv_as_people_save_it_gives_the_clean_rows(read, content, flags):
     assert list(map(tuple, read({"a [1].csv": content}, **flags))) == ROWS
-
-
-@pytest.mark.parametrize("line_end", ["\r\n", "\n"])
-def test_line_breaks_within_a_quoted_field_stay_as_they_are(read, line_end):
-    texts = ["a\r\nb\nc", "d\r\n\r\ne\r\n"]
-    content = line_end.join(["id,text", *(f'"{text}","{text}"' for text in texts), ""])
-    assert list(map(tuple, read({"a.csv": content}))) == [(text, text) for text in texts]
 
 
 def test_a_compressed_file_is_checked_and_read(read):

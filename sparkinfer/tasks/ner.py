@@ -37,6 +37,7 @@ _LONGEST_WHOLE = 256
 
 @dataclass(frozen=True)
 class _State:
+    texts: Sequence[str]
     composed: Composed
     words: Words
     lines: Array
@@ -120,7 +121,7 @@ class Ner(Task[_State]):
         )
         sequences = assemble(template, windows)
         labelling = ranges(sequences.starts + len(template.specials[0]) + skipped, kept)
-        state = _State(composed, words, line_numbers(unwrapped, words), read, labelling)
+        state = _State(columns[0], composed, words, line_numbers(unwrapped, words), read, labelling)
         return Encoded(sequences, rows[windows.rows], cut, state)
 
     def _find_words(self, texts: list[str]) -> Words:
@@ -131,7 +132,7 @@ class Ner(Task[_State]):
         return find_words(tokenizer, blanked, shown=list(map(separate_names, blanked)))
 
     def decode(self, encoded: Encoded[_State], outputs: Array) -> pa.Array:
-        texts, found = encoded.state.composed.given, self.find_entities(encoded.state, outputs)
+        texts, found = encoded.state.texts, self.find_entities(encoded.state, outputs)
         spans = zip(found.rows.tolist(), found.starts.tolist(), found.ends.tolist(), strict=True)
         words = [texts[row][start:end] for row, start, end in spans]
         columns = [words, found.groups, found.scores, found.starts, found.ends, encoded.cut[found.rows]]

@@ -5,13 +5,16 @@ import re
 import time
 from functools import cache
 
+import mlflow
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pyspark.ml import Pipeline, PipelineModel
 
 from sparkinfer import OptionError, translation_udf
-from sparkinfer.runner import saving
-from sparkinfer.runner.runner import Placement, Runner
+from sparkinfer.ml import InferenceTransformer
+from sparkinfer.mlflow import log_model
 from sparkinfer.tasks.chunking import Chunking
 from sparkinfer.tasks.rich_text.attempts import translate
 from sparkinfer.tasks.rich_text.capitals import is_in_capitals
@@ -31,6 +34,7 @@ SPANS = [
     *("https://example.com/a_b_/?q=the&n=2#x", "example.com/~team/a", "the-big-house@example.org", "s3://bucket/key"),
     *(r"C:\Program Files\My App\read me.txt", r"\\server\share\_new", "/var/log/app.log", "../the/house", "notes.pdf"),
     *("{name}", "{{ n }}", "%s", "%(count)d", "${HOME}", "<%= name %>", "[PER]", "{n, plural, one {# item}}"),
+    *("__count__", "*|NAME|*"),
     *("`open the door`", "<code>a<b</code>", "user_id", "--dry-run", "@anna", "os.path.join", "10.0.0.1:80", "$x^2$"),
     *("👍🏽", "👨‍👩‍👧", "🇫🇷", "1️⃣", "★★☆", "5 µg", "¥500", "<= 4", "2^10", "10²", "Łódź", "zoe\u0308", "Αθήνα"),
     *("</s>", "<pad>", "<unk>", "Acme Cloud", "C++", "SKU-12"),
@@ -69,6 +73,13 @@ def test_real_text_keeps_its_meaning_and_its_form(french):
         "<p>The shop is <b>closed</b> today.</p>": "<p>L'atelier est <b>fermé</b> aujourd'hui.</p>",
         "<s>fifty</s>": "<s>cinquante</s>",
         "We sell **red** cars and _blue_ bikes.": "Nous vendons des voitures **rouges** et des vélos _bleus_.",
+        r"You can\'t undo this.": r"Vous ne pouvez pas l\'annuler.",
+        r"We will not\nopen the shop.": r"Nous n'ouvrirons\npas l'atelier.",
+        "Read our terms &amp; conditions before you buy.": "Lisez nos modalités avant d'acheter.",
+        "Thanks,\nBill": "Merci,\nBill",
+        "<td>Free</td><td>30s</td><td>3 days</td>": "<td>Gratuit</td><td>30s</td><td>3 jours</td>",
+        "-----Original Message-----": "-----Message original-----",
+        "&Cancel": "&Annuler",
         "Hello {name}": "Bonjour {name}",
         "Name\tPrice": "Nom\tPrix",
         "  - Run `make the house` first.\n": "  - Exécutez d'abord `make the house`.\n",
@@ -100,6 +111,9 @@ def test_a_protected_span_is_one_stand_in(french, span):
         "He and/or she drove 100 km/h on 1/2/2020, 24/7, for 50% of $1.5 million.",
         'The U.S. and NATO [sic] said "AIDS" (e.g. at 5 p.m.) & more…',
         "Amazon.com sold v2.1 of order #4821 to Acme Clouds in Zürich.",
+        "R&D",
+        "Fish &chips",
+        "Error: The file is missing",
         "The cafe\u0301 is 5 * 3 > 2 metres from the BMW X1.",
     ],
 )
@@ -122,7 +136,7 @@ def test_a_plain_sentence_is_shown_as_it_is(french, text):
         ("<item><name>Red house</name><o:p>a big one</o:p></item>", ["Red house", "a big one"]),
         ('Dear <name>, use <div> or <i translate="no">The Shop</i> now.', ["Dear X1, use X2 or X3 now."]),
         ("I don`t like Dvo&#345;&aacute;k&rsquo;s caf&eacute; &lt;3.", ["I don't like X1’s café X2."]),
-        ("> We will **not\n> open** it.\n> Thanks,\n> Anna", ["We will not open it.", "Thanks,", "Anna"]),
+        ("> We will **not\n> open** it.\n> Thanks,\n> Anna", ["We will not open it.", "Thanks,"]),
         (
             "<h1>Ukraine\n  Close to Collapse</h1><p>Anna<br>\nLondon</p>",
             ["Ukraine Close to Collapse", "Anna", "London"],
@@ -141,10 +155,64 @@ def test_a_plain_sentence_is_shown_as_it_is(french, text):
         ("It failed.\n$ make the house\r\nnpm install it\n  at a.B.c(B.java:1)\nWhy?", ["It failed.", "Why?"]),
         ("ANGELA MERKEL DOESN'T VISIT NATO WITH {name}.", ["Angela Merkel doesn't visit NATO with X1."]),
         ("The BMW X1 is at {place}.", ["The BMW X1 is at X2."]),
+        ("IT IS IN /var/lib/app. THE VPN IS DOWN", ["It is in X1.", "The VPN is down"]),
+        ("Open a.pdf. Anna has {n}. 5 are in `b`. we left", ["Open X1.", "Anna has X1.", "5 are in X1.", "we left"]),
+        ("See a.io/x The shop is shut (see /a.) Anna left", ["See X1", "The shop is shut (see X1.)", "Anna left"]),
+        ("Run `make.` Then ask Ř. Novák.", ["Run X1", "Then ask X1. Novák."]),
+        ("Good food 😀 Staff were kind 👍 we left", ["Good food", "Staff were kind", "we left"]),
+        ("Send {n} To Anna now. I ❤️ it", ["Send X1 To Anna now.", "I X1 it"]),
+        ("Hello there. 我们走。 Thanks a lot.", ["Hello there.", "Thanks a lot."]),
+        (r"Don''t open \"user_id\".\nthanks\! It\u2019s shut", ['Don\'t open "X1".', "thanks!", "It’s shut"]),
+        (r"End docs\notes and C:\new\table with \n.", ["End X1 and X2 with X3."]),
+        ("Do __not__ wait. <b>&amp;Save as...</b>\nE&xit", ["Do not wait.", "Save as...", "Exit"]),
+        ("Best regards,\n\nWill Smith\nSales\n<p>thanks<br>rose</p>", ["Best regards,", "Sales", "thanks"]),
+        ("Thanks,\nCustomer Support", ["Thanks,", "Customer Support"]),
+        ("| 5m | 1h 30m | 1.5 kg | 2GB | 1st | 3 men |", ["1st", "3 men"]),
     ],
 )
 def test_the_model_is_shown_the_prose_alone(french, text, expected):
     assert shown(french, text) == expected
+
+
+@pytest.mark.parametrize(
+    "trace",
+    [
+        "TypeError: Cannot read it (reading 'name')\n    at render (app.js:10:5)\n    at /app/a.js:3:1",
+        "Error: It failed\r\n    at async Promise.all (index 0)\r\n    at new Shop (<anonymous>)",
+        "Caused by: java.io.IOException: No space left\n\tat java.base/a.B.c(B.java:1) ~[a.jar]\n\t... 3 more",
+        "System.Exception: It is not set.\n   at A.Main(String[] args) in C:\\a b\\P.cs:line 12",
+        "panic: out of range\n\ngoroutine 1 [running]:\nmain.(*T).run(0x1, {0x2})\n\t/app/main.go:12 +0x1d",
+        "app.rb:3:in `divide': divided by 0 (ZeroDivisionError)\n\tfrom app.rb:7:in `<main>'",
+    ],
+)
+def test_a_stack_trace_stays_as_it_is(french, trace):
+    assert results(french, [f"Help\n{trace}\nWhy?"]) == [f"Aide\n{trace}\nPourquoi?"]
+
+
+@pytest.mark.parametrize(("second", "expected"), [("Gratuit !", "Gratuit:"), ("- - -", "Free:")])
+def test_an_invented_translation_of_a_fragment_is_tried_again_or_left_out(french, second, expected):
+    turns = translate(*sentences(french, "<td>Free:</td>"), french.task.vocabulary)
+    assert next(turns) == ["Free:"]
+    assert turns.send([Output("Article 5", False)]) == ["Free.", "Free!"]
+    with pytest.raises(StopIteration) as finished:
+        turns.send([Output("TPMD, " * 9, False), Output(second, False)])
+    assert finished.value.value == (expected, False, True)
+
+
+def test_an_ampersand_is_written_back_as_its_entity(french):
+    turns = translate(*sentences(french, "Ask Smith &amp; Sons."), french.task.vocabulary)
+    assert next(turns) == ["Ask Smith & Sons."]
+    with pytest.raises(StopIteration) as finished:
+        turns.send([Output("Voir Smith & Fils.", False)])
+    assert finished.value.value.text == "Voir Smith &amp; Fils."
+
+
+def test_a_sentence_in_a_script_that_the_model_lacks_is_reported(french):
+    lacking = ["我们明天不开门。", "Hello. Магазин завтра закрыт. Thanks.", "Το κατάστημα είναι κλειστό"]
+    before = french.counters.cuts
+    rows = french.run([*lacking, "We flew to 北京 today.", "Łódź", "5 µg", "👍"]).to_pylist()
+    assert [row["truncated"] for row in rows] == [True] * 3 + [False] * 4
+    assert french.counters.cuts - before == 3
 
 
 @pytest.mark.parametrize("faulty", ["X1 a", "X1 a X2 X2", "X1 a X21", "X2 a X1", ""])
@@ -253,13 +321,13 @@ def test_a_model_that_copies_gives_any_text_back(french, text):
             asked = next(turns)
             while True:
                 asked = turns.send([Output(source, False) for source in asked])
-        ours, theirs = finished.value.value.text, text[slice(*sentence.span)]
+        ours, theirs = (t.replace("&amp;", "&") for t in (finished.value.value.text, text[slice(*sentence.span)]))
         assert sorted(re.sub(r"[\s>]", "", ours).replace("`", "'")) == sorted(
             re.sub(r"[\s>]", "", theirs).replace("`", "'")
         )
 
 
-@pytest.mark.parametrize("unit", [*"<@1`*[", "<a ", "<!--", "<b>a", "a@", "a/", "🇫", "µ a ", "a\n"])
+@pytest.mark.parametrize("unit", [*"<@1`*[", "<a ", "<!--", "<b>a", "a@", "a/", "🇫", "µ a ", "a\n", "a\\n", "-"])
 def test_time_is_linear_on_hostile_text(french, unit):
     def seconds(length):
         began = time.process_time()
@@ -274,12 +342,19 @@ def test_a_kept_term_is_found_across_a_wrap(french):
     assert "Acme Cloud" in text
 
 
-def test_keep_survives_saving(translator, tmp_path):
-    udf = translation_udf(translator("marian"), keep=KEEP)
+@pytest.mark.usefixtures("store")
+def test_keep_survives_mlflow_and_a_saved_stage(spark, translator, tiny, tmp_path):
+    udf, text = translation_udf(translator("marian"), keep=KEEP), "The Acme Cloud opens Sku-7 at nine."
     assert json.loads(json.dumps(udf.model_info)) == udf.model_info
-    saving.save(udf.job, tmp_path, always_weights=True)
-    (text,) = Runner(saving.load(tmp_path), Placement()).run(["The Acme Cloud opens Sku-7 at nine."]).to_pylist()
-    assert (text.count("Acme Cloud"), text.count("Sku-7")) == (1, 1)
+    (expected,) = tiny("marian").run([text]).to_pylist()
+    assert (expected.count("Acme Cloud"), expected.count("Sku-7")) == (1, 1)
+
+    logged = mlflow.pyfunc.load_model(log_model(udf, "translator").model_uri)
+    assert list(logged.predict(pd.DataFrame({"text": [text]}))["result"]) == [expected]
+
+    frame = spark.createDataFrame([(text,)], "text string")
+    Pipeline(stages=[InferenceTransformer(udf)]).fit(frame).save(f"{tmp_path}/saved")
+    assert PipelineModel.load(f"{tmp_path}/saved").transform(frame).first()["result"] == expected
 
 
 @pytest.mark.parametrize("keep", [5, [""], [None], [re.compile(b"a")], {"a": "b"}])
@@ -297,3 +372,12 @@ def test_a_chunk_does_not_end_at_a_wrap(hub):
     text = "It rains. We will not\nopen the shop.\nDogs stay outside."
     (chunks,) = run(Chunking, hub(T5), [text], max_tokens=10)
     assert [chunk["text"] for chunk in chunks] == ["It rains.", "We will not\nopen the shop.", "Dogs stay outside."]
+
+
+def test_a_sentence_that_fits_a_chunk_is_whole_at_the_cost_of_overlap(hub):
+    first = "We will not be able to\nship the order before Friday."
+    second = "Dr. Dvořák has moved to\nLondon because the office in\nParis is closed."
+    (chunks,) = run(Chunking, hub(T5), [f"{first} {second} Please call him."], max_tokens=26, overlap=12)
+    assert chunks[0]["text"] == first
+    assert second in chunks[1]["text"]
+    assert chunks[1]["start"] < chunks[0]["end"]

@@ -149,12 +149,14 @@ def test_iso_codes_map_to_the_models_own(language, code):
 
 
 def test_an_overlong_sentence_is_split_further_and_loses_nothing(translator):
-    text = "the shop opens, " * 40 + "x" * 300
+    text = "the shop opens, " * 40 + "x" * 100
     task = runner(Translation, translator("marian"), {"max_length": 20}).task
     encoded = task.encode([[text]])
     assert encoded.sequences.lengths.max() <= 20
     assert "".join(text[slice(*piece.span)] for piece in encoded.state.pieces).replace(" ", "") == text.replace(" ", "")
     assert not encoded.cut.any()
+    key = "x" * 300
+    assert run(Translation, translator("marian"), [f"{text} {key}"], options={"max_length": 20})[0].count(key) == 1
     with pytest.raises(RowError, match="too many for a window of 20"):
         run(Translation, translator("marian"), [text], options={"max_length": 20, "long_text": "error"})
 

@@ -16,10 +16,12 @@ LIST_MARKER = re.compile(r"(?:[-*+•◦▪‣·–]|\(?(?:\d{1,3}|[a-z]|[ivx]{2
 _DASHES = ("- ", "– ")
 _has_break = re.compile(f"[{LINE_BREAKS}]").search
 _MARGIN = re.compile(r"[\s>]*")
-_STANDS_ALONE = re.compile(r"#{1,6}\s|\||```|~~~|[\W_]+$|[^\t]*\t")
+_STANDS_ALONE = re.compile(r"#{1,6}\s|\||```|~~~|[-=]{3}|[\W_]+$|[^\t]*\t")
 _FIELD = re.compile(r"[^\W\d][\w-]{0,20}(?: [\w-]{1,20}){0,2}:\s")
 _CONTACT = re.compile(r"(?:https?://|www\.|[^\s@]+@)\S*[^\s.]$")
 _SENTENCE_END = re.compile(r"""[.!?…。！？؟।]["'”’»」』)\]*_]{0,4}$""")
+_ends_as_name = re.compile(r"\b(?:Inc|Ltd|Corp|Co|Bros|Dept|St|Ave?|Rd|Blvd|Dr|Jr|Sr|Esq|[A-Z]h?\.[A-Z])\.$").search
+"""The full stop of "Widgets Inc." or "Main St." says nothing about a sentence."""
 _SALUTATION = re.compile(
     r"(?:(?:hi|hello|hey|dear|good (?:morning|afternoon|evening)|hallo|liebe[rs]?|sehr geehrter?|bonjour|chère|cher"
     r"|hola)\b[^,]{0,40}|(?:\w+ ){0,2}(?:thanks|thank you|regards|wishes|best|sincerely|cheers|yours|faithfully"
@@ -80,6 +82,10 @@ def opens_sentence(word: str) -> bool:
     return word[0].isupper() and word.lower().rstrip(",") in _OPENING_WORDS
 
 
+def is_function_word(word: str) -> bool:
+    return any(word.lower() in words for words in (_LINKING_WORDS, _LEADING_WORDS, _OPENING_WORDS))
+
+
 def _blocks(text: str) -> Iterator[list[_Line]]:
     """Runs of lines with nothing between them that is sure to end a sentence."""
     block: list[_Line] = []
@@ -113,15 +119,17 @@ def _wraps_in(block: list[_Line]) -> list[Span]:
     # Whether a sentence ends in each line or after it, which the lines of a list or an address seldom do.
     reaches_end = [False] * (len(block) + 1)
     for i, line in reversed(list(enumerate(block))):
-        ends = bool(_SENTENCE_END.search(line.text[-5:])) or line.text.endswith(":") or ". " in line.text
-        reaches_end[i] = ends or (reaches_end[i + 1] and not _starts_item(block[i + 1].text, line.text))
+        reaches_end[i] = _has_sentence_end(line.text) or (
+            reaches_end[i + 1] and not _starts_item(block[i + 1].text, line.text)
+        )
     pairs, continued = list(pairwise(block)), False
     is_full = [len(a.margin) + len(a.text) + 1 + len(b.text.split(maxsplit=1)[0]) > width for a, b in pairs]
     has_one_dash = sum(line.text.startswith(_DASHES) for line in block) == 1
     wraps = []
     for i, (above, below) in enumerate(pairs):
         is_aside = has_one_dash and is_full[i] and _is_aside(above.text, below.text, continued)
-        continued = is_aside or _continues(above.text, below.text, is_full[i], width, reaches_end[i + 1], continued)
+        is_sure = is_aside or _hangs_under_item(above, below)
+        continued = is_sure or _continues(above.text, below.text, is_full[i], width, reaches_end[i + 1], continued)
         wraps.append(continued)
     # The first line of a narrow page says little by itself, but it is full, and the lines after it are wrapped.
     for i in reversed(range(len(pairs) - 1)):
@@ -129,10 +137,28 @@ def _wraps_in(block: list[_Line]) -> list[Span]:
     return [(above.end, below.start) for (above, below), is_wrap in zip(pairs, wraps, strict=True) if is_wrap]
 
 
+def _has_sentence_end(line: str) -> bool:
+    if _ends_as_name(line[-12:]) and not _has_plain_word(line):
+        return False
+    return bool(_SENTENCE_END.search(line[-5:])) or line.endswith(":") or ". " in line
+
+
+def _has_plain_word(line: str) -> bool:
+    words = (word.rstrip(".!?") for word in line.split())
+    return any(word.isalpha() and word.islower() and word not in _LINKING_WORDS for word in words)
+
+
 def _is_aside(above: str, below: str, continued: bool) -> bool:
     """A list of one item is rarer than a dash in a sentence."""
     is_prose = (continued or len(above.split()) > 5) and above[-1].isalnum()
     return is_prose and below.startswith(_DASHES) and below[2].islower()
+
+
+def _hangs_under_item(above: _Line, below: _Line) -> bool:
+    is_indented = bool(LIST_MARKER.match(above.text)) and len(below.margin) > len(above.margin)
+    is_own_line = LIST_MARKER.match(below.text) or _FIELD.match(below.text) or _CONTACT.match(below.text)
+    is_open = above.text[-1] != ":" and not _SENTENCE_END.search(above.text[-5:])
+    return is_indented and is_open and below.text[0].islower() and not is_own_line
 
 
 def _may_begin(above: str, below: str) -> bool:
@@ -148,11 +174,11 @@ def _may_begin(above: str, below: str) -> bool:
 def _starts_item(line: str, above: str) -> bool:
     """A dash or a number after a linking word, as in "rose by\\n3. Then", is the sentence's own."""
     return bool(LIST_MARKER.match(line)) and not (
-        line[0].isdigit() and _is_linking(above) and not LIST_MARKER.match(above)
+        line[0].isdigit() and is_linking(above) and not LIST_MARKER.match(above)
     )
 
 
-def _is_linking(line: str) -> bool:
+def is_linking(line: str) -> bool:
     last = line.rsplit(maxsplit=1)[-1].replace("’", "'")
     # In "Plan A" and "Sign In", the capital shows that the word links nothing.
     return (last.lower() if last == "I" or (line.isupper() and len(last) > 1) else last) in _LINKING_WORDS
@@ -172,10 +198,13 @@ def _continues(above: str, below: str, is_full: bool, width: int, reaches_end: b
     words, first = above.split(), below.split(maxsplit=1)[0]
     is_lower = first.lstrip("\"'“‘(*_[")[:1].islower() and first.islower()
     if _SENTENCE_END.search(above[-5:]):
-        return (is_full or is_lower or width < _NARROWEST_PAGE) and _ends_in_abbreviation(words[-1], first)
+        # A line of an address may end in one too: "Widgets Inc.", "500 Main St.".
+        is_sentence = continued or (is_lower and not _CONTACT.match(below)) or _are_prose(above, below, reaches_end)
+        may_wrap = is_sentence and (is_full or is_lower or width < _NARROWEST_PAGE)
+        return may_wrap and _ends_in_abbreviation(words[-1], first)
     if above.endswith(":"):
         return is_full and is_lower and reaches_end and width >= _NARROWEST_PAGE and not _CONTACT.match(below)
-    if _is_linking(above) and (is_lower or reaches_end or is_full or above.isupper() or len(words) > 3):
+    if is_linking(above) and (is_lower or reaches_end or is_full or above.isupper() or len(words) > 3):
         return len(words) > 1 or continued or reaches_end
     if _CONTACT.match(below) or _CONTACT.match(above):
         return is_full and reaches_end and (continued or is_lower or len(words) > 5)
@@ -204,6 +233,15 @@ def _continues(above: str, below: str, is_full: bool, width: int, reaches_end: b
     if not is_prose or (first.endswith(("ed", "ing")) and words[-1].islower()):
         return False
     return is_full or above.endswith(",") or not first[0].isupper()
+
+
+def _are_prose(above: str, below: str, reaches_end: bool) -> bool:
+    words = above.split()
+    if opens_sentence(words[0]) or (words[-1][:-1] in _LEADING_WORDS and not words[0][0].isdigit()):
+        return True
+    if not reaches_end:
+        return _has_plain_word(above) and len(words) > 6
+    return _has_plain_word(above) or (_has_plain_word(below) and not opens_sentence(below.split()[0]))
 
 
 def _ends_in_abbreviation(last: str, following: str) -> bool:

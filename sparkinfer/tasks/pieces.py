@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sparkinfer.models.tokenizer import Tokenizer
 from sparkinfer.sequences import Array
@@ -30,17 +30,16 @@ class Cutter:
 
     def pack(self, overlap: int = 0, even: bool = False) -> list[Span]:
         """Runs of sentences that fit. Each is full or, with `even`, they are of about one size."""
-        units = Cutter(self.tokenizer, self.text, self.room - overlap, self.prefix).split(
-            split_sentences(self.text, "en")
-        )
+        units = self._units(overlap)
         totals = [0, *self._counts(units).cumsum().tolist()]
         room = self.room - int(self._counts([(0, 0)], self.prefix)[0])
         pieces: list[Span] = []
         first = 0
         while first < len(units):
-            start = self._overlap_start(pieces[-1], units, first, overlap) if overlap and pieces else units[first][0]
+            shared = min(overlap, room - (totals[first + 1] - totals[first])) if pieces else 0
+            start = self._overlap_start(pieces[-1], units, first, shared) if shared > 0 else units[first][0]
             left = totals[-1] - totals[first]
-            last = bisect_left(totals, totals[first] + room - overlap * bool(pieces) + 1, first) - 1
+            last = bisect_left(totals, totals[first] + room - shared + 1, first) - 1
             if even and left > room:
                 last = min(last, bisect_left(totals, totals[first] + left / -(-left // room), first))
             last = max(last, first + 1)
@@ -53,6 +52,17 @@ class Cutter:
             pieces.append((start, units[last - 1][1]))
             first = last
         return pieces
+
+    def _units(self, overlap: int) -> list[Span]:
+        """Each sentence that fits is whole. The pieces of a longer one leave room for the overlap."""
+        sentences = split_sentences(self.text, "en")
+        narrower = replace(self, room=self.room - overlap)
+        counts = self._counts(sentences, self.prefix).tolist()
+        return [
+            unit
+            for span, count in zip(sentences, counts, strict=True)
+            for unit in ([span] if count <= self.room else narrower.split([span]))
+        ]
 
     def _overlap_start(self, previous: Span, units: list[Span], following: int, overlap: int) -> int:
         """The earliest sentence or, failing that, word from which the previous piece has `overlap` tokens left."""

@@ -117,7 +117,9 @@ class Translation(Generating[_State]):
         for piece in pieces:
             rooms[piece.row] = self.room(piece.route.template)
             longest[piece.row] = max(longest[piece.row], len(piece.asked[0]))
-        return self._encoded(_State(texts, pieces), self.cut_rows(longest, rooms))
+        cut = self.cut_rows(longest, rooms)
+        cut[[row for row, document in documents.items() if document.has_unknown_script]] = True
+        return self._encoded(_State(texts, pieces), cut)
 
     def follow_up(self, encoded: Encoded[_State], outputs: Array) -> Encoded[_State] | None:
         texts = self.texts_of(outputs, marks_unknown=self.unknown_id is not None)

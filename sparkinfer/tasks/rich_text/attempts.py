@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import regex
 
-from sparkinfer.tasks.rich_text import capitals
+from sparkinfer.tasks.rich_text import capitals, labels
 from sparkinfer.tasks.rich_text.alignment import Aligner
 from sparkinfer.tasks.rich_text.marks import Kind, has_letter
 from sparkinfer.tasks.rich_text.sentence import STAND_INS, Sentence, Source
@@ -28,9 +28,8 @@ def translate(sentence: Sentence, vocabulary: Vocabulary) -> Turns[Result]:
         sentence = capitals.in_usual_case(sentence, vocabulary)
     else:
         sentence, runs = capitals.with_runs_in_usual_case(sentence, vocabulary)
-    if [part.kind for part in sentence.parts] == [Kind.PROSE] and not runs:
-        (output,) = yield [sentence.parts[0].reads_as]
-        return Result(_written(output.text, sentence, all_capitals), output.is_cut)
+    if all(part.kind in (Kind.PROSE, Kind.SPELLING) for part in sentence.parts) and not runs:
+        return (yield from _translate_prose(sentence, all_capitals))
 
     tried: list[str] = []
     for pattern, shows_checked in ((STAND_INS[0], True), *((pattern, False) for pattern in STAND_INS)):
@@ -47,6 +46,15 @@ def translate(sentence: Sentence, vocabulary: Vocabulary) -> Turns[Result]:
         upper = [(0, len(tokens))] if all_capitals else (yield from aligner.find_all(runs))
         return Result(source.write(tokens, upper), output.is_cut, fell_back=len(tried) > 1)
     return (yield from _translate_fragments(sentence, all_capitals))
+
+
+def _translate_prose(sentence: Sentence, all_capitals: bool) -> Turns[Result]:
+    text, key = labels.without_access_key("".join(part.reads_as for part in sentence.parts))
+    if sentence.is_whole_text:
+        (output,), fell_back = (yield [text]), False
+    else:
+        output, fell_back = yield from labels.translate_fragment(text)
+    return Result(_written(labels.with_access_key(output.text, key), sentence, all_capitals), output.is_cut, fell_back)
 
 
 def _translate_fragments(sentence: Sentence, all_capitals: bool) -> Turns[Result]:

@@ -8,6 +8,7 @@ from markdown_it import MarkdownIt
 
 from sparkinfer.tasks.lines import LIST_MARKER
 from sparkinfer.tasks.rich_text.marks import Kind, Mark
+from sparkinfer.tasks.rich_text.pasted_code import find_pasted_code
 
 _may_have_blocks = re.compile(r"```|~~~|\||\]:|    |\t").search
 _NEWLINE = re.compile(r"\r\n?|\n")
@@ -16,21 +17,6 @@ CELL_BORDER = re.compile(r"(?<!\\)\|")
 _DIVIDER = re.compile(r"^~{5,}+(?=[ \r]*+$)", re.MULTILINE)
 _PROSE = re.compile(r"<|[^\x00-\x7f]|[A-Z][\w']*+(?:,? [\w']++){2}(?!\()|(?s:.*[a-z][.!?]$)")
 _CODE_SIGNS = re.compile(r"\w[(\[]|[=\\]|[{;]$|^ *[$}#]| --?[a-z]", re.MULTILINE)
-_LINE_OF_CODE = re.compile(
-    r"""^[ \t]*+(?:
-        Traceback\ \(most\ recent\ call\ last\):(?:\r?\n[ \t][^\r\n]*+)*+(?:\r?\n[\w.]++:[^\r\n]*+)?
-        | at\ [\w$]++\.[\w.$<>]++\ ?\(.*\)
-        | \$\ [a-z.][^\r\n]*+
-        | (?:sudo\ )?(?:pip3?|npm|yarn|conda|brew|apt|apt-get|git|docker|kubectl|cargo)
-          \ (?:install|add|update|run|build|clone|pull|push|commit|checkout|get|apply|start|test)
-          \b[^\r\n]*+(?<![a-z][.?!])
-        | (?:SELECT|INSERT|UPDATE|DELETE|CREATE|ALTER|DROP)\ .*;
-        | (?:(?:const|let|var|int)\ )?[A-Za-z_][\w.]*+(?:\ =\ [\w.]++)?\(.*\);?(?<!\(s\))
-        | (?:(?:def|class|function)\ \w++|(?:if|for|while)\ ?)\(.*\)(?::|\ ?\{)
-    )(?=\r?$)""",
-    re.MULTILINE | re.VERBOSE,
-)
-"""People paste stack traces, commands and calls without a fence."""
 
 
 class Blocks(NamedTuple):
@@ -47,7 +33,7 @@ def _parser() -> MarkdownIt:
 def find_blocks(text: str) -> Blocks:
     """Code, front matter and link definitions, each as a whole, and the borders of a table's cells."""
     marks = [Mark(*found.span(), Kind.BREAK)] if (found := _FRONT_MATTER.match(text)) else []
-    marks += [Mark(*code.span(), Kind.BREAK) for code in _LINE_OF_CODE.finditer(text)]
+    marks += find_pasted_code(text)
     if not _may_have_blocks(text):
         return Blocks(marks, {})
     environment: dict[str, Any] = {}

@@ -1,16 +1,20 @@
 """Cuts a text into the sentences to translate. Whatever lies between them stays as it is."""
 
 import html
-import re
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import pairwise
 
-from sparkinfer.tasks.lines import Span, opens_sentence
+import regex
+
+from sparkinfer.tasks.lines import Span
 from sparkinfer.tasks.rich_text.blocks import find_blocks
+from sparkinfer.tasks.rich_text.boundaries import shown_to_splitter, with_sentence_ends
 from sparkinfer.tasks.rich_text.elements import find_raw_text, pair_markers
+from sparkinfer.tasks.rich_text.escapes import find_escapes
 from sparkinfer.tasks.rich_text.inline import find_inline
 from sparkinfer.tasks.rich_text.keep import UserTerms
+from sparkinfer.tasks.rich_text.labels import is_signature, is_untranslatable
 from sparkinfer.tasks.rich_text.layout import find_layout
 from sparkinfer.tasks.rich_text.literals import RULE, find_literals
 from sparkinfer.tasks.rich_text.marks import Kind, Mark, View, has_letter, merge, overwrite
@@ -18,27 +22,22 @@ from sparkinfer.tasks.rich_text.sentence import Part, Sentence
 from sparkinfer.tasks.rich_text.vocabulary import Vocabulary
 from sparkinfer.tasks.sentences import split_evenly, split_lines
 
-_SHOWN = {
-    Kind.BREAK: "\n",
-    Kind.KEPT: "X",
-    **dict.fromkeys([Kind.OPEN, Kind.CLOSE], ""),
-    **dict.fromkeys([Kind.WRAP, Kind.SPACE, Kind.DECORATION], " "),
-}
-_NEXT_WORD = re.compile(r" +(\w+)")
-_LABEL = re.compile(r"[A-Za-z]\.?|[IVX]{2,4}\.")
-"""Of an item or a size. Given one alone, a model invents a sentence."""
+_LATIN_LETTER = regex.compile(r"\p{Latin}")
+_NON_LATIN_LETTER = regex.compile(r"(?![\p{Latin}\p{Common}])\p{L}")
 _MOST_MARKS = 40
 """In one sentence. No model copies so many stand-ins, and each phrase with markers costs a translation."""
 
 
 class Document:
     def __init__(self, text: str, vocabulary: Vocabulary, terms: UserTerms) -> None:
-        self.text = text
-        markup = _find_markup(text)
+        self.text, self._length = text, len(text.strip())
+        escapes = list(find_escapes(text, vocabulary))
+        markup = merge([*escapes, *_find_markup(text)])
         layout = find_layout(text, markup)
         wraps = [mark for mark in layout if mark.kind is Kind.WRAP]
         # A path may hold what markdown takes for an escape, and a link an entity.
-        hidden = [mark for mark in markup if text[mark.start] not in "\\&" or mark.kind is Kind.SPACE]
+        in_literals = {m for m in markup if text[m.start] in "\\&" and m.kind is not Kind.SPACE} - set(escapes)
+        hidden = [mark for mark in markup if mark not in in_literals]
         protected = [
             *find_literals(overwrite(text, hidden, lambda _: " ")),
             *vocabulary.find_control_tokens(text),
@@ -47,16 +46,26 @@ class Document:
         marks = merge([*layout, *markup, *protected])
         unknown = vocabulary.find_unknown(overwrite(text, marks, lambda mark: _as_character(mark, vocabulary)))
         marks = merge([*(vocabulary.with_plain_spelling(mark, text) for mark in unknown), *marks])
-        self._marks = _join_neighbours(text, marks)
+        self._marks = _separate_items(text, with_sentence_ends(text, _join_neighbours(text, marks)))
+        self._unknown = unknown
+        self._escapes = {m.reads_as: text[m.start : m.end] for m in escapes if m.reads_as in ("'", '"')}
+        self.has_unknown_script = False
+        """Whether a sentence so far is mostly in a script that the model lacks, and so stays untranslated."""
         self._is_html = any(text[mark.start] in "<&" and mark.kind is not Kind.KEPT for mark in markup)
-        self._view = View(text, self._marks, lambda mark: _SHOWN.get(mark.kind, mark.reads_as))
+        self._view = View(text, self._marks, lambda mark: shown_to_splitter(text, mark))
 
     def sentences(self, language: str) -> Iterator[tuple[Span, Sentence]]:
         """Those with something to translate, each with the span to pass to `split`."""
-        return self._sentences(split_lines(self._view.text, language))
+        spans = split_lines(self._view.text, language)
+        signatures = {span for previous, span in pairwise(spans) if self._is_signature(previous, span)}
+        return self._sentences([span for span in spans if span not in signatures])
 
     def split(self, span: Span, parts: int) -> Iterator[tuple[Span, Sentence]]:
         return self._sentences(split_evenly(self._view.text, span, parts))
+
+    def _is_signature(self, previous: Span, span: Span) -> bool:
+        shown = self._view.text
+        return "\n" in shown[previous[1] : span[0]] and is_signature(shown[slice(*previous)], shown[slice(*span)])
 
     def _sentences(self, spans: list[Span]) -> Iterator[tuple[Span, Sentence]]:
         for span in spans:
@@ -70,8 +79,14 @@ class Document:
                 continue
             sentence = self._sentence(start, end, first, last)
             prose = "".join(part.reads_as for part in sentence.parts if part.kind in (Kind.PROSE, Kind.SPELLING))
-            if has_letter(prose) and not _LABEL.fullmatch(prose):
+            self.has_unknown_script |= self._is_in_unknown_script(start, end, prose)
+            if has_letter(prose) and not is_untranslatable(prose):
                 yield span, sentence
+
+    def _is_in_unknown_script(self, start: int, end: int, prose: str) -> bool:
+        first, last = (bisect_left(self._unknown, (offset,)) for offset in (start, end))
+        lacking = sum(len(_NON_LATIN_LETTER.findall(self.text, *mark[:2])) for mark in self._unknown[first:last])
+        return lacking > 1 and lacking > len(_LATIN_LETTER.findall(prose))
 
     def _sentence(self, start: int, end: int, first: int, last: int) -> Sentence:
         """With the markers at its edges whose partners are inside it."""
@@ -92,15 +107,15 @@ class Document:
             parts += [Part.prose(self.text[done : mark.start]), self._part(mark)]
             done = mark.end
         parts.append(Part.prose(self.text[done:end]))
-        return Sentence((start, end), [part for part in parts if part.written], self._entities(parts))
+        is_whole_text = end - start == self._length
+        return Sentence((start, end), [part for part in parts if part.written], self._entities(parts), is_whole_text)
 
     def _entities(self, parts: list[Part]) -> dict[int, str]:
-        """Those that the sentence uses. In HTML, the model's words may not open a tag or an entity either."""
-        if not self._is_html:
-            return {}
+        """Those that the sentence uses. The model's words may not end a quoted string, or open a tag in HTML."""
         prose = "".join(part.written for part in parts if part.kind is Kind.PROSE)
-        escapes = {character: html.escape(character) for character in "<&" if character not in prose}
-        used = {part.reads_as: part.written for part in parts if part.kind is Kind.SPELLING and part.written[0] == "&"}
+        needed = self._escapes | {character: html.escape(character) for character in "<&" if self._is_html}
+        escapes = {character: escape for character, escape in needed.items() if character not in prose}
+        used = {part.reads_as: part.written for part in parts if part.kind is Kind.SPELLING and len(part.written) > 1}
         return {ord(character): entity for character, entity in (escapes | used).items() if len(character) == 1}
 
     def _part(self, mark: Mark) -> Part:
@@ -127,7 +142,7 @@ def _as_character(mark: Mark, vocabulary: Vocabulary) -> str:
 
 
 def _join_neighbours(text: str, marks: list[Mark]) -> list[Mark]:
-    """Spans that touch share a stand-in. An emoji may end a sentence, and so may one link of a menu."""
+    """Spans that touch share a stand-in."""
     joined: list[Mark] = []
     for mark in marks:
         last = joined[-1] if joined else None
@@ -136,11 +151,7 @@ def _join_neighbours(text: str, marks: list[Mark]) -> list[Mark]:
             if is_next:
                 mark = Mark(joined.pop().start, mark.end, mark.kind)
         joined.append(mark)
-    for i, mark in enumerate(joined):
-        word = mark.kind is Kind.DECORATION and _NEXT_WORD.match(text, mark.end)
-        if word and (opens_sentence(word[1]) or text.endswith(("! ", "? "), 0, mark.start)):
-            joined[i] = mark._replace(kind=Kind.BREAK)
-    return _separate_items(text, joined)
+    return joined
 
 
 def _separate_items(text: str, marks: list[Mark]) -> list[Mark]:

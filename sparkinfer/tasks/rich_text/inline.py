@@ -10,6 +10,7 @@ from markdown_it import MarkdownIt, rules_inline
 from markdown_it.common.utils import normalizeReference
 from markdown_it.rules_inline import StateInline
 
+from sparkinfer.tasks.lines import is_function_word
 from sparkinfer.tasks.rich_text.marks import Kind, Mark, is_word_character
 
 _Rule = Callable[[StateInline, bool], bool]
@@ -20,6 +21,8 @@ _PARAGRAPH_END = re.compile(r"\n[ \t\r]*\n|\Z")
 _LOOSE_TAG = re.compile(r"""</?(?:\d+|[A-Za-z][\w:.-]*+(?:\s(?=[^<>]*=)(?:"[^"<]*"|[^<>])*+)?)/?>""")
 _TAG = re.compile(r"<(/?)([\w:.-]+)")
 _INSIDE_A_NAME = re.compile(r"[/\\(]|\.\w")
+_PLACEHOLDER = re.compile(r"(?:__|\*\|)([a-z][A-Za-z\d_]*?|[A-Z][A-Z\d_]+?)(?:__|\|\*)")
+_STRESSED = re.compile(r"\w+ly|always|none|nothing|both|now|without|important|note|warning|bold", re.IGNORECASE)
 _QUOTES = "'\"‘’‚“”„«»"
 
 
@@ -76,7 +79,10 @@ def _parse(source: str, link_labels: dict[str, Any]) -> Iterator[Marker]:
 
 
 def _is_emphasis(source: str, opening: Mark, closing: Mark) -> bool:
-    """Not the stars of 2*3*4, or the underscores of /_static_/ and __init__.py."""
+    """Not the stars of 2*3*4, or the underscores of /_static_/, __init__.py and placeholders: __count__, *|NAME|*."""
+    name = _PLACEHOLDER.fullmatch(source, opening.start, closing.end)
+    if name and not (is_function_word(name[1]) or _STRESSED.fullmatch(name[1])):
+        return False
     before = source[opening.start - 1 : opening.start]
     return not (before in ("/", "\\") or is_word_character(before) or _INSIDE_A_NAME.match(source, closing.end))
 
@@ -196,7 +202,7 @@ def _entity(state: StateInline, start: int) -> list[Marker]:
     character = html.unescape(state.src[start : state.pos])
     if character.isspace():
         kind = Kind.SPACE
-    elif character.isalpha() or character in _QUOTES:
+    elif character.isalpha() or character in _QUOTES or character == "&":
         kind = Kind.SPELLING
     elif character == "\xad":  # Where a word may be hyphenated says nothing about its translation.
         kind, character = Kind.SPELLING, ""

@@ -11,14 +11,14 @@ from sparkinfer.tasks.rich_text.marks import Kind, Mark, View, merge, overwrite
 _MARGIN = re.compile(
     rf"""(?:
         [\s>\ufeff]+ | {LIST_MARKER.pattern} | \#{{1,6}}\ +
-        | \d+(?:\.\d+)+\.\ + | [A-Z]\)\ + | [a-z]\.\ +
+        | \d+(?:\.\d+)+\.\ + | [A-Z]\)\ + | [a-z]\.\ + | [-=]{{3,}}+
         | [\u2190-\u21ff\u25a0-\u27bf]\ +  # An arrow or a shape as a bullet.
         | \[\^[\w-]+\]:\ +  # A footnote.
     ){{1,20}}""",
     re.VERBOSE,
 )
-_COLUMN_GAP = re.compile(r"\t+| {3,}|(?<= )[|•·](?= )|(?<= )#+$|\\$")
-_LINE_BREAK_TAG = re.compile(r"<br\b", re.IGNORECASE)
+_COLUMN_GAP = re.compile(r"\t+| {3,}|(?<= )[|•·](?= )|(?<= )#+$|(?<![-=])[-=]{3,}+ *+$|\\$")
+_WRITTEN_LINE_BREAK = re.compile(r"<br\b|\\n|\\r\\n", re.IGNORECASE)
 _PARAGRAPH_TAG = re.compile(r"<(?:p|li|h[1-6]|t[dh]|dd)\b[^>]*>", re.IGNORECASE)
 _PARAGRAPH_START, _OTHER_BREAK = "\x1d", "\x1e"
 _HTML_PARAGRAPH = re.compile(f"{_PARAGRAPH_START}[^{_PARAGRAPH_START}{_OTHER_BREAK}]*(?={_OTHER_BREAK})")
@@ -26,7 +26,7 @@ _GAP_IN_SENTENCE = re.compile(r"(?<=[^\s.!?:。])[ \t]*+\r?\n[ \t]*+(?=\w)")
 
 
 def find_layout(text: str, markup: list[Mark]) -> list[Mark]:
-    """A <br> that only wraps a sentence is among them, as a SPACE."""
+    r"""A <br> or a \n that only wraps a sentence is among them, as a SPACE."""
     inside_sentences = list(_find_wraps(text, markup))
     margins = _find_margins(overwrite(text, merge([*inside_sentences, *markup]), lambda _: "\0"))
     return [*inside_sentences, *margins]
@@ -36,7 +36,7 @@ def _find_wraps(text: str, markup: list[Mark]) -> Iterator[Mark]:
     def show(mark: Mark) -> str:
         if mark.kind is not Kind.BREAK:
             return "code" if mark.kind is Kind.KEPT else mark.reads_as
-        if _LINE_BREAK_TAG.match(text, mark.start):
+        if _WRITTEN_LINE_BREAK.match(text, mark.start):
             return "\n"
         return _PARAGRAPH_START if _PARAGRAPH_TAG.fullmatch(text, mark.start, mark.end) else _OTHER_BREAK
 

@@ -8,7 +8,7 @@ import regex
 from linkify_it import LinkifyIt
 from linkify_it.tlds import TLDS
 
-from sparkinfer.tasks.rich_text.marks import WORD_CHARACTER, Kind, Mark, overwrite
+from sparkinfer.tasks.rich_text.marks import WORD_CHARACTER, Kind, Mark
 
 _NAME = rf"(?:{WORD_CHARACTER}|[_~$%@+*=#&-]|\.(?=[\w*./\\]))"
 """A character of a file's name. A full stop at its end is the sentence's."""
@@ -55,8 +55,6 @@ _REFERENCE = regex.compile(
     r"(?<![\w&#.-])(?:#\d++|(?:v|\d++\.(?!\d{3}|\d++\.\d{4}))\d++(?:\.\d++)++|[A-Z]{1,9}-?\d{4}[A-Z\d-]*+)(?!\w)"
 )
 """An order's number, a version or a ticket's key. Models drop digits from these now and then."""
-_ESCAPED_BREAK = regex.compile(r"(?:\\[nrt])++(?=[\p{Lu}\s]|$)(?<![:\\]\\\w.{0,200}|\s\\.)")
-"""The two characters \\n of a program's messages, where they are no part of a Windows path."""
 _may_have_literal = regex.compile(r"[{%<\[&/\\_=*@#]|\$\D|--|[.:][A-Za-z]|\(\)|[!-~]{120}|[\da-f]{8}").search
 _EMOJI = regex.compile(
     r"(?:(?:[\p{Extended_Pictographic}\p{Regional_Indicator}\p{Emoji_Modifier}★☆✓✗]|[#*\d]\ufe0f?\u20e3)"
@@ -79,10 +77,6 @@ def _linkifier() -> LinkifyIt:
 
 def find_literals(text: str) -> Iterator[Mark]:
     """They may overlap."""
-    if "\\" in text:
-        escapes = [Mark(*found.span(), Kind.BREAK) for found in _ESCAPED_BREAK.finditer(text)]
-        yield from escapes
-        text = overwrite(text, escapes, lambda _: " ")
     if _may_have_literal(text):
         yield from (Mark(*found.span(), Kind.KEPT) for found in _LITERAL.finditer(text))
     yield from (Mark(*found.span(), Kind.CHECKED, found[0]) for found in _REFERENCE.finditer(text))

@@ -29,9 +29,9 @@ class Kind(Enum):
     DECORATION = auto()
     """Kept too, but no part of a sentence that it begins or ends: an emoji, an image."""
     CHECKED = auto()
-    """Kept too, but the model first sees what it reads as, which it usually copies: `&amp;`, a domain, a name."""
+    """Kept too, but the model first sees what it reads as, which it usually copies: `&euro;`, a domain, a name."""
     SPELLING = auto()
-    """Another way to write a character of the prose, such as `&eacute;`."""
+    """Another way to write a character of the prose, such as `&eacute;` or `&amp;`."""
     OPEN = auto()
     CLOSE = auto()
     """The markers around a phrase: inline tags, emphasis, a link."""

@@ -39,6 +39,7 @@ class Sentence(NamedTuple):
     parts: list[Part]
     entities: dict[int, str]
     """How the translation's characters are to be written, for `str.translate`."""
+    is_whole_text: bool = True
 
 
 class StandIn(NamedTuple):
@@ -92,8 +93,6 @@ class Source:
         for i, part in enumerate(parts):
             if part.kind is Kind.CHECKED and shows_checked:
                 self._add_stand_in(part.reads_as, part, parts[i + 1 :])
-            elif part.reads_as == "&" and part.kind is Kind.CHECKED:
-                self._add_stand_in("/", part, parts[i + 1 :])  # It joins two words too, and is not translated.
             elif part.kind in _PROTECTED:
                 self._add_stand_in(next(names), part, parts[i + 1 :])
             elif part.kind is Kind.OPEN:

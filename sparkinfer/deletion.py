@@ -77,7 +77,8 @@ def replacing(folder: Folder, ours: Collection[str] = ()) -> Iterator[Folder]:
     moved: list[tuple[Folder, Folder]] = []
     try:
         yield new
-        written, replaced = names_in(new), set(ours)
+        # A folder that has come to stand under a file's name holds nothing of ours.
+        written, replaced = names_in(new), {name for name in ours if not names_in(folder / name)}
         for name in written:
             if name not in replaced and _is_taken(folder, name):
                 raise OptionError(

@@ -83,3 +83,10 @@ def test_nothing_is_written_over_a_users_file_or_through_a_link(tmp_path, name):
     with pytest.raises(OptionError, match="is in the way"):
         replace(tmp_path, {name: "new"})
     assert files_in(tmp_path) == before
+
+
+def test_a_folder_under_the_name_of_our_file_is_not_replaced(tmp_path):
+    write(tmp_path, {"model.onnx/thesis.docx": "mine"})
+    with pytest.raises(OptionError, match="is in the way"), deletion.replacing(tmp_path, ["model.onnx"]) as new:
+        (new / "model.onnx").write_text("ours")
+    assert deletion.names_in(tmp_path) == ["model.onnx/thesis.docx"]

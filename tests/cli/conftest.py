@@ -4,7 +4,6 @@ from typing import NamedTuple
 import pytest
 
 from sparkinfer.cli.main import main
-from sparkinfer.cli.starting import session
 
 
 class Ran(NamedTuple):
@@ -47,6 +46,8 @@ def translate(spark, command, marian):
 @pytest.fixture
 def viewfs(spark, tmp_path):
     """A filesystem of Hadoop's that is not `file:`, and is the default. Its /p and /alias are both `tmp_path`."""
+    from sparkinfer.cli.starting import session  # `pytest -m gpu` loads this file, and runs without pyspark.
+
     settings = {"fs.defaultFS": "viewfs://nn", "fs.viewfs.impl.disable.cache": "true"}
     settings |= {f"fs.viewfs.mounttable.nn.link./{mount}": tmp_path.as_uri() for mount in ("p", "alias")}
     with session(None, settings, tables=False):

@@ -87,6 +87,8 @@ class Machine(TorchFunctionMode):
         return _UsingStream(self, stream)
 
     def _place(self, tensor):
+        if tensor.is_mkldnn:  # A prepacked weight has no storage.
+            return CPU
         return self.places.get(tensor.untyped_storage()) or tensor.device
 
     def _resolve(self, device):

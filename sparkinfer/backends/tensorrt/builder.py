@@ -10,7 +10,7 @@ from sparkinfer import deletion
 from sparkinfer.backends.tensorrt import library
 from sparkinfer.backends.tensorrt.cuda import Gpu
 from sparkinfer.backends.tensorrt.tensors import Profile, Shape, ShapeRange
-from sparkinfer.errors import DeviceError, EngineError
+from sparkinfer.errors import DeviceError, EngineError, OptionError
 
 _log = logging.getLogger(__name__)
 
@@ -120,7 +120,7 @@ def _read_timings(config: Any, path: Path) -> Any:
 def _write_timings(content: bytes, path: Path) -> None:
     """The file is ours by its name, which is a key in the node's private folder."""
     try:
-        with deletion.replacing(path.parent, [path.name]) as new:
+        with deletion.replacing(path.parent, [path.name] if path.is_file() else []) as new:
             (new / path.name).write_bytes(content)
-    except OSError as error:
+    except (OSError, OptionError) as error:
         _log.warning("The timing cache cannot be saved, so the next build will be no faster: %s", error)

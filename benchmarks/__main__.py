@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import ceiling, interfaces, speed, starting, summary
+from benchmarks.cases import CASES
 from benchmarks.workload import ROWS, session
 
 PARTS = {"peers": speed, "ceiling": ceiling, "interfaces": interfaces, "start": starting}
@@ -31,6 +32,8 @@ def main():
     with tempfile.TemporaryDirectory() as temporary:
         for part in arguments.part or PARTS:
             for name in arguments.cases:
+                if part != "interfaces" and not CASES[name].has_peers:
+                    continue
                 spark.sparkContext.environment["WORKERS"] = f"{part} {name}"  # New ones, which hold no other model.
                 folder = Path(temporary, f"{part}-{name}")
                 measured = PARTS[part].measure(spark, name, arguments.data, folder, arguments.rounds)

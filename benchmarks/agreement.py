@@ -103,7 +103,7 @@ def score_joined(spark, data, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("cases", nargs="*", default=[*CASES, JOINED])
+    parser.add_argument("cases", nargs="*", default=[*(name for name in CASES if CASES[name].has_peers), JOINED])
     parser.add_argument("--option", action="append", default=[], help="NAME=VALUE, for our factory")
     parser.add_argument("--fast", action="store_true", help="compare precision='fast' with our default, on all rows")
     arguments = parser.parse_args()

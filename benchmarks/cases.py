@@ -21,6 +21,7 @@ class Case:
     """From the data folder to dicts. The UDF reads `columns` of them."""
     columns: tuple = ("text",)
     keywords: dict = field(default_factory=dict)
+    has_peers: bool = True
 
     def udf(self, **options):
         import sparkinfer
@@ -55,6 +56,7 @@ CASES = {
     "mixed": Case("classification_udf", SST2, _mixed, keywords={"long_text": "truncate"}),
     "ner": Case("ner_udf", "dslim/bert-base-NER", lambda data: read(data, "ner")),
     "ner_multi": Case("ner_udf", "dslim/bert-base-NER", lambda data: read(data, "ner_multi")),
+    "redaction": Case("redaction_udf", "dslim/bert-base-NER", lambda data: read(data, "ner"), has_peers=False),
     "embedding": Case("embedding_udf", "sentence-transformers/all-MiniLM-L6-v2", _stsb),
     "translation": Case(
         "translation_udf",

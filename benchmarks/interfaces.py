@@ -24,6 +24,7 @@ CONNECT_SERVER = {
 _VERBS = {
     "classification_udf": "classify",
     "ner_udf": "ner",
+    "redaction_udf": "redact",
     "embedding_udf": "embed",
     "translation_udf": "translate",
     "summarization_udf": "summarize",

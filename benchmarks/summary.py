@@ -5,6 +5,7 @@ TITLES = {
     "reviews": "classification, reviews",
     "mixed": "classification, mixed",
     "ner": "entities",
+    "redaction": "redaction",
     "embedding": "embeddings",
     "translation": "translation",
     "zero_shot": "zero-shot",

@@ -10,6 +10,7 @@ ROWS = {
     "reviews": (100, 36),
     "mixed": (600, 150),
     "ner": (640, 150),
+    "redaction": (640, 150),
     "embedding": (4000, 1800),
     "translation": (200, 16),
     "zero_shot": (240, 60),

@@ -54,6 +54,8 @@ def compare(name, rows, ours, theirs):
     if name.startswith("translation"):
         from sparkinfer.tasks.sentences import split_sentences
 
+        # Where the model wrote its unknown token we write U+FFFD, and the reference nothing.
+        ours, theirs = ([" ".join(text.replace("\ufffd", "").split()) for text in side] for side in (ours, theirs))
         single = [len(split_sentences(row["text"], "en")) == 1 for row in rows]
         ours, theirs = (np.array(side, object)[single].tolist() for side in (ours, theirs))
     if isinstance(ours[0], str):

@@ -7,6 +7,7 @@ from benchmarks.cases import CASES
 from benchmarks.timing import seconds
 from benchmarks.workload import ROWS, for_round, frame_of, halves, job, thinned
 from sparkinfer.backends.packed.families import FAMILIES
+from sparkinfer.models.outputs import Output
 from sparkinfer.runner.runner import Placement, Runner
 
 
@@ -32,7 +33,7 @@ def matrix_rate(spark):
     def rate(_):
         import torch
 
-        from sparkinfer.backends.packed.linear import fastest_linear
+        from sparkinfer.backends.packed.layers.linear import fastest_linear
 
         x = torch.ones(512, 768)
         linear = fastest_linear(x.device, x.dtype)(torch.ones(768, 768), x[0])
@@ -44,12 +45,12 @@ def matrix_rate(spark):
 def operations(model_job, rows):
     """A row's mean, in the products that we run: work that we skip is not counted."""
     task, columns = model_job.task(), list(map(list, zip(*rows, strict=True)))
-    lengths, config = task.encode(columns).sequences.lengths, task.card.config
+    lengths, config = task.encode(columns).sequences.lengths, task.spec.config
     if model_job.backend == "packed":
         family = FAMILIES[config["model_type"]]
         width, inner, layers = (config[key] for key in (family.width, family.inner_width, family.layers))
         layer = lengths * (4 * width**2 + 2 * width * inner + 2 * width * lengths)
-        last = layer / lengths + (lengths - 1) * 2 * width**2 if task.head == "sequence" else layer
+        last = layer / lengths + (lengths - 1) * 2 * width**2 if task.output is Output.SEQUENCE_LOGITS else layer
         return 2 * float(((layers - 1) * layer + last).sum()) / len(rows)
     width, inner, layers = config["d_model"], config["d_ff"], config["num_layers"]
     written = task.model.tokenizer.encode(Runner(model_job, Placement()).run(*columns).to_pylist()).lengths + 1

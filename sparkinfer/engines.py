@@ -10,11 +10,12 @@ from typing import Unpack
 
 from sparkinfer import deletion
 from sparkinfer.backends.base import Placement
-from sparkinfer.backends.choice import graph_precision
-from sparkinfer.backends.graph import OUTPUT
-from sparkinfer.backends.onnx.backend import MODEL_FILE
+from sparkinfer.backends.compiled import OUTPUT
+from sparkinfer.backends.onnx.backend import Onnx
+from sparkinfer.backends.onnx.encoder import MODEL_FILE
 from sparkinfer.backends.onnx.prepare import ENGINE_FILE, is_onnx
-from sparkinfer.backends.tensorrt import backend as tensorrt
+from sparkinfer.backends.tensorrt import encoder as tensorrt
+from sparkinfer.backends.tensorrt.backend import TensorRT
 from sparkinfer.backends.tensorrt.cuda import Gpu
 from sparkinfer.backends.tensorrt.tensors import ShapeRange
 from sparkinfer.errors import DeviceError, EngineError, OptionError
@@ -54,14 +55,14 @@ def build_engine(
     else:
         job = plan_own_task(model, {**options, "backend": "tensorrt"})
         setup = job.setup(job.task(), Placement(gpu))
-        setup = replace(setup, precision=graph_precision("tensorrt", setup.precision))
-        source, window = setup.files["onnx"] / MODEL_FILE, setup.window
+        setup = replace(setup, precision=TensorRT.precision(setup.precision))
+        source, window = setup.files["onnx"] / MODEL_FILE, job.task().window
     profiles = [{name: ShapeRange(*map(tuple, s)) for name, s in shapes.items()}] if shapes else None
     with tempfile.TemporaryDirectory(dir=node_folder()) as folder:
         built = Path(folder, ENGINE_FILE)
         built.write_bytes(tensorrt.build_for(gpu, source, profiles or tensorrt.text_profiles(source, window)))
         if setup and _has_gpu(gpu):
-            backend = tensorrt.TensorRTBackend(setup, built)
+            backend = tensorrt.TensorRTEncoder(setup, built)
             backend.check()
             backend.close()
         install(built, as_path(path))
@@ -73,7 +74,7 @@ def export_onnx(model: ModelName, path: str | os.PathLike[str], **options: Unpac
 
     An earlier export at `path` is replaced, and any other file is refused.
     """
-    precision = graph_precision("onnx", options.get("precision", "auto"))
+    precision = Onnx.precision(options.get("precision", "auto"))
     job = plan_own_task(model, {**options, "backend": "tensorrt", "precision": precision})
     install(job.files["onnx"].local() / MODEL_FILE, as_path(path))
     return as_path(path)

@@ -13,6 +13,7 @@ from mlflow.models import ModelSignature
 from mlflow.types import schema as types
 from pyspark import TaskContext
 
+from sparkinfer.backends.registry import BACKENDS
 from sparkinfer.errors import OptionError
 from sparkinfer.models.filesystem import node_folder
 from sparkinfer.models.registry import LOADER
@@ -33,7 +34,6 @@ _REQUIREMENTS = [
     *("packaging", "pandas", "phonenumbers", "protobuf", "pyarrow", "pyspark", "python-stdnum", "regex"),
     *("safetensors", "sentencepiece", "sentencex", "tokenizers", "torch", "transformers"),
 ]
-_BY_BACKEND = {"onnx": ["onnx", "onnxruntime"], "tensorrt": ["onnx", "onnxruntime", "cuda-bindings", "tensorrt"]}
 _BY_MEDIUM = {"image": ["pillow"], "audio": ["soundfile", "soxr"]}
 _SCALARS = {
     "string": "string",
@@ -56,7 +56,11 @@ def log_model(udf: ModelUdf, name: str, *, pairs: bool = False, **keywords: Any)
         keywords: For `mlflow.pyfunc.log_model`, such as `registered_model_name`.
     """
     job = job_of(udf)
-    needed = _REQUIREMENTS + _BY_BACKEND.get(job.backend, []) + _BY_MEDIUM.get(job.task().card.medium, [])
+    needed = (
+        _REQUIREMENTS
+        + list(BACKENDS[job.backend].requirements if job.backend else ())
+        + _BY_MEDIUM.get(job.task().spec.medium, [])
+    )
     naming = "name" if "name" in inspect.signature(mlflow.pyfunc.log_model).parameters else "artifact_path"
     with tempfile.TemporaryDirectory(dir=node_folder()) as temporary:
         saving.save(job, Path(temporary, "job"), always_weights=True)

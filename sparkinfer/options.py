@@ -11,7 +11,7 @@ from sparkinfer.errors import OptionError
 
 Device = int | Literal["auto", "cpu"]
 Precision = Literal["auto", "fast", "float32", "float16", "bfloat16"]
-BackendName = Literal["auto", "torch", "transformers", "ctranslate2", "onnx", "tensorrt"]
+BackendName = Literal["auto", "torch", "packed", "transformers", "ctranslate2", "onnx", "tensorrt"]
 LongText = Literal["window", "truncate", "error"]
 OnError = Literal["raise", "null", "report"]
 

@@ -1,15 +1,30 @@
-"""Token sequences of any lengths, held end to end in one array so that no step loops over tokens."""
+"""What a batch holds. Token sequences lie end to end in one array, so that no step loops over tokens."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+
+
+class Batch(Protocol):
+    """Inputs that the runner can weigh, sort and divide."""
+
+    @property
+    def lengths(self) -> Array:
+        """The cost of each input, in tokens or their like."""
+
+    def __len__(self) -> int: ...
+
+    def take(self, chosen: Array) -> Self: ...
+
+
+BatchType = TypeVar("BatchType", bound=Batch)
 
 
 def starts_of(lengths: Array) -> Array:

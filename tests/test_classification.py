@@ -4,8 +4,8 @@ import torch
 import transformers
 
 from sparkinfer import OptionError, RowError
-from sparkinfer.backends.packed import backend
-from sparkinfer.backends.packed.linear import Linear, PrepackedLinear
+from sparkinfer.backends.packed import encoder as backend
+from sparkinfer.backends.packed.layers.linear import Linear, PrepackedLinear
 from sparkinfer.runner.loaded import unload_all
 from sparkinfer.tasks.classification import Classification
 from tests.helpers import SST2, assert_same_labels, pipeline, run, runner

@@ -174,7 +174,7 @@ def test_limits_under_text_config_apply(tmp_path):
     task = generation_udf(tmp_path, max_new_tokens=4).job.task()
     assert task.window == 2044
     assert not task.encode([[" ".join([LONG] * 2)]]).cut.any()
-    assert task.card.config["vocab_size"] == len(tokenizer)
+    assert task.spec.config["vocab_size"] == len(tokenizer)
 
 
 def test_a_models_stop_strings_end_its_text(encoder, changed):

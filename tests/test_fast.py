@@ -11,9 +11,10 @@ import torch
 from torch.nn.functional import gelu, scaled_dot_product_attention
 
 from sparkinfer.backends import cpu, probe
-from sparkinfer.backends.packed import attention
-from sparkinfer.backends.packed.int8 import Int8Linear, int8_is_fast
+from sparkinfer.backends.packed.layers import attention
+from sparkinfer.backends.packed.layers.int8 import Int8Linear, int8_is_fast
 from sparkinfer.runner import loaded
+from sparkinfer.runner.job import request_of
 from sparkinfer.tasks.classification import Classification
 from sparkinfer.tasks.embedding import Embedding
 from sparkinfer.tasks.ner import Ner
@@ -67,7 +68,7 @@ def test_an_int8_product_bears_outlying_channels_and_tokens_of_any_size():
 @needs_int8
 def test_int8_is_not_taken_where_its_sums_would_saturate():
     assert int8_is_fast()
-    code = "from sparkinfer.backends.packed.int8 import int8_is_fast; print(int8_is_fast())"
+    code = "from sparkinfer.backends.packed.layers.int8 import int8_is_fast; print(int8_is_fast())"
     limited = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
     assert subprocess.check_output([sys.executable, "-c", code], env=limited, text=True) == "False\n"
 
@@ -117,10 +118,10 @@ def test_close_calls_are_redone_in_float32(encoder, only_int8, task, head, confi
     encoded = ours.task.encode([texts])
     ours.run(texts)
     quick = next(backend for backend in loaded._loaded.values() if backend.precision == "int8")
-    margins = ours.task.margins(encoded, quick.start(encoded.sequences)())
-    quick.doubt = np.quantile(margins, 0.3) + 1e-7
-    close = np.isin(range(len(texts)), encoded.owners[margins < quick.doubt])
-    whole = ~np.isin(range(len(texts)), encoded.owners[margins >= quick.doubt])
+    margins = ours.task.margins(encoded, quick.start(encoded.sequences, request_of(ours.task))())
+    quick.close_call_margin = np.quantile(margins, 0.3) + 1e-7
+    close = np.isin(range(len(texts)), encoded.owners[margins < quick.close_call_margin])
+    whole = ~np.isin(range(len(texts)), encoded.owners[margins >= quick.close_call_margin])
 
     def score(row):
         return sum(item["score"] for item in (row if isinstance(row, list) else [row]))
@@ -146,7 +147,7 @@ def test_a_model_that_int8_would_spoil_stays_in_floating_point(encoder, only_int
 
 def test_a_processor_with_nothing_quicker_runs_float32(encoder, monkeypatch):
     monkeypatch.setattr(cpu, "_has", lambda _: False)
-    monkeypatch.setattr("sparkinfer.backends.packed.backend.int8_is_fast", int8_is_fast.__wrapped__)
+    monkeypatch.setattr("sparkinfer.backends.packed.encoder.int8_is_fast", int8_is_fast.__wrapped__)
     run(Classification, encoder("bert", "sequence", **WIDE), TEXTS, options=FAST)
     assert precisions() == ["float32"]
 

@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from sparkinfer import DeviceError
-from sparkinfer.backends.packed import attention, graphs, network
+from sparkinfer.backends.base import Request
+from sparkinfer.backends.packed import cuda_graphs, network
+from sparkinfer.backends.packed.layers import attention
 from sparkinfer.runner import loaded
 from sparkinfer.sequences import Sequences
 from sparkinfer.tasks.classification import Classification
@@ -25,6 +27,7 @@ from tests.helpers import generate, run, runner
 from tests.simulated_cuda import runtimes
 
 TEXTS = [f"{a} {b[: i % 40]}" for i, (a, b) in enumerate((a, b) for a in tiny.SENTENCES for b in tiny.SENTENCES)]
+REQUEST = Request(tiny.WINDOW)
 TASKS = {
     "sequence": (Classification, {"top_k": 3}),
     "token": (Ner, {"aggregation": "none", "ignore_labels": []}),
@@ -98,7 +101,7 @@ def test_encoders_agree_with_the_cpu(encoder, family, head, precision, tolerance
     assert_agrees(head, encoder(family, head), {"precision": precision}, tolerance=tolerance)
     assert backend().device.type == "cuda"
     assert backend().precision == {"auto": "float16"}.get(precision, precision)
-    assert backend().name == ("transformers" if family == "electra" else "packed")
+    assert backend().backend == ("transformers" if family == "electra" else "packed")
     assert "in a trial" not in caplog.text
 
 
@@ -148,19 +151,19 @@ def test_a_graph_gives_the_answers_of_a_plain_run_for_any_lengths(encoder, head)
         lengths = np.sort(lengths)[::-1]
         batches = [Sequences(random.integers(4, 100, lengths.sum(), np.int32), lengths) for _ in range(5)]
         # All are started first, as the runner does, so each replay overwrites the outputs of the last.
-        for batch, wait in [(batch, ours.start(batch)) for batch in batches]:
-            np.testing.assert_allclose(wait(), reference.start(batch)(), atol=1e-4)
+        for batch, wait in [(batch, ours.start(batch, REQUEST)) for batch in batches]:
+            np.testing.assert_allclose(wait(), reference.start(batch, REQUEST)(), atol=1e-4)
 
     check()
     assert {(32, 1), (64, 1), (64, 64)} <= set(ours._graphs._graphs)
 
 
 def test_graphs_are_few_and_only_for_small_shapes_that_recur(encoder, monkeypatch):
-    monkeypatch.setattr(graphs, "_MOST_GRAPHS", 2)
+    monkeypatch.setattr(cuda_graphs, "_MOST_GRAPHS", 2)
     answers("sequence", encoder("bert", "sequence"), TEXTS[:20])
     for rows, times in [(64, 4), (1, 2), (2, 3), (3, 3), (5, 3)]:
         for _ in range(times):
-            backend().start(Sequences.of([[5] * 64] * rows))()
+            backend().start(Sequences.of([[5] * 64] * rows), REQUEST)()
     assert list(backend()._graphs._graphs) == [(256, 2), (256, 4)]
 
 
@@ -232,10 +235,10 @@ def test_starting_a_batch_does_not_wait_for_the_gpu(encoder):
     ours.run(TEXTS[:1])
     for texts, runs in [(TEXTS * 2, 1), (TEXTS[:1], 3)]:  # Without a graph, and with one.
         batch = ours.task.encode([texts]).sequences
-        *_, expected = (backend().start(batch)() for _ in range(runs))
+        *_, expected = (backend().start(batch, REQUEST)() for _ in range(runs))
         torch.cuda.set_sync_debug_mode("error")
         try:
-            wait = backend().start(batch)
+            wait = backend().start(batch, REQUEST)
         finally:
             torch.cuda.set_sync_debug_mode("default")
         np.testing.assert_allclose(wait(), expected, atol=1e-3, equal_nan=False)

@@ -5,10 +5,10 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from sparkinfer import DeviceError
-from sparkinfer.backends import choice
-from sparkinfer.backends.base import Placement
-from sparkinfer.backends.packed import attention, segments
-from sparkinfer.backends.packed.linear import FusedGeluLinear, Linear, fastest_linear
+from sparkinfer.backends import registry
+from sparkinfer.backends.base import Placement, Request
+from sparkinfer.backends.packed.layers import attention, segments
+from sparkinfer.backends.packed.layers.linear import FusedGeluLinear, Linear, fastest_linear
 from sparkinfer.runner.job import plan
 from sparkinfer.tasks.classification import Classification
 from sparkinfer.tasks.translation import Translation
@@ -22,7 +22,9 @@ GPU = torch.device("cuda:0")
 
 def load(task, model, options, share=1.0):
     job = plan(task, model, options)
-    return choice.load(job.backend, job.setup(job.task(), Placement(0, share=share)), required=True)
+    return registry.load(
+        registry.BACKENDS[job.backend], job.setup(job.task(), Placement(0, share=share)), required=True
+    )
 
 
 @pytest.mark.parametrize(
@@ -102,7 +104,7 @@ def test_a_batch_takes_half_of_the_tasks_share_of_the_free_memory(encoder, backe
             loaded = load(Classification, model, {"backend": backend}, share)
             free = memory - machine.allocated()
             assert free < memory
-            assert loaded.max_tokens == min(free * share / 2 // bytes_a_token, most)
+            assert loaded.limits(Request(64)).tokens == min(free * share / 2 // bytes_a_token, most)
 
 
 def test_a_torch_without_cuda_is_a_clear_error(encoder, monkeypatch):

@@ -68,7 +68,7 @@ def test_a_file_from_another_model_is_refused(encoder, tmp_path):
 
 
 def test_an_export_that_differs_from_its_model_is_not_kept(encoder, monkeypatch):
-    from sparkinfer.backends.transformers import PaddedNetwork
+    from sparkinfer.backends.transformers.encoder import PaddedNetwork
 
     forward = PaddedNetwork.forward
     monkeypatch.setattr(PaddedNetwork, "forward", lambda self, ids, mask: forward(self, ids, mask * 0 + 1))
@@ -80,7 +80,7 @@ def test_an_export_that_differs_from_its_model_is_not_kept(encoder, monkeypatch)
 
 @pytest.mark.parametrize("backend", ["onnx", "tensorrt"])
 def test_a_model_that_generates_text_is_refused(translator, backend):
-    with pytest.raises(OptionError, match="runs encoders, and this model generates text"):
+    with pytest.raises(OptionError, match="not used for text generation"):
         runner(Translation, translator("marian"), {"backend": backend})
 
 

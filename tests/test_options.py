@@ -20,7 +20,7 @@ from sparkinfer import ModelError, OptionError, classification_udf, translation_
         ({"device": -2}, "is no device"),
         ({"max_length": 2}, "leaves no room for text"),
         ({"revision": "v2"}, "revision applies to Hub models"),
-        ({"backend": "ctranslate2"}, "only for models that generate text"),
+        ({"backend": "ctranslate2"}, "not used for sequence classification"),
         ({"token": b"hf_secret"}, "not of type bytes"),
     ],
 )

@@ -253,16 +253,16 @@ def test_the_unknown_token_is_shown_and_reported(hub):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_tokenizer_marks_its_unknown_token(tiny, family):
-    tokenizer, card = tiny(family).task.model.tokenizer, tiny(family).task.card.tokenizer
+    tokenizer, spec = tiny(family).task.model.tokenizer, tiny(family).task.spec.tokenizer
     first, second = tokenizer.encode(["The shop", "opens"]).tolist()
-    ids = [*first, card.unknown_id, *second, *card.single.specials[1]]
+    ids = [*first, spec.unknown_id, *second, *spec.single.specials[1]]
     assert tokenizer.decode([ids], marks_unknown=True) == ["The shop\ufffd opens"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_keeps_each_span_and_counts_the_other_way(tiny, family):
     ours = tiny(family)
-    controls = list(ours.task.card.tokenizer.control_tokens)
+    controls = list(ours.task.spec.tokenizer.control_tokens)
     spans = [*SPANS, *controls[:3], *controls[-3:]]
     texts, before = [f"The shop {span} opens." for span in spans], ours.counters.fallback_sentences
     first, second = (part.rstrip(".") for part in ours.run(["The shop", "opens."]).to_pylist())
@@ -272,7 +272,7 @@ def test_every_family_keeps_each_span_and_counts_the_other_way(tiny, family):
 
 def test_a_language_token_in_the_text_stays_text(translator):
     ours = runner(Translation, translator("marian", targets=("fra", "spa")), target_lang="es")
-    french = ours.task.card.tokenizer.control_tokens[">>fra<<"]
+    french = ours.task.spec.tokenizer.control_tokens[">>fra<<"]
     texts = [">>fra<< The shop opens.", "The shop >>fra<< opens."]
     assert french not in ours.task.encode([texts]).sequences.ids
     assert [text.count(">>fra<<") for text in ours.run(texts).to_pylist()] == [1, 1]

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sparkinfer import DeviceError, ModelError, RowError
-from sparkinfer.backends.packed.backend import PackedEncoder
+from sparkinfer.backends.packed.encoder import PackedEncoder
 from sparkinfer.runner import loaded, rows
 from sparkinfer.runner.batching import batches, chunks
 from sparkinfer.tasks.classification import Classification
@@ -46,7 +46,9 @@ def classifier(encoder):
 def break_backend(monkeypatch, fault):
     """`fault` sees each batch first, and may raise."""
     start = PackedEncoder.start
-    monkeypatch.setattr(PackedEncoder, "start", lambda self, batch: fault(batch) or start(self, batch))
+    monkeypatch.setattr(
+        PackedEncoder, "start", lambda self, batch, request: fault(batch) or start(self, batch, request)
+    )
 
 
 def poison(monkeypatch, ours, error):
@@ -171,7 +173,7 @@ def test_a_fault_that_is_not_a_rows_always_fails_the_task(classifier, monkeypatc
 
 
 def test_a_model_that_gives_only_nan_fails_the_task(classifier, monkeypatch):
-    monkeypatch.setattr(PackedEncoder, "start", lambda _, batch: lambda: np.full((len(batch), 3), np.nan, "f"))
+    monkeypatch.setattr(PackedEncoder, "start", lambda _, batch, __: lambda: np.full((len(batch), 3), np.nan, "f"))
     with pytest.raises(ModelError, match="even for a known-good row"):
         classifier(on_error="null").run(TEXTS)
 
@@ -205,8 +207,8 @@ def test_out_of_memory_shrinks_the_batch_for_good(classifier, monkeypatch, error
 def test_a_row_that_overflows_half_precision_is_redone_in_float32(classifier, monkeypatch):
     clean, start = classifier().run(TEXTS).to_pylist(), PackedEncoder.start
 
-    def overflowing(self, batch):
-        outputs = start(self, batch)()
+    def overflowing(self, batch, request):
+        outputs = start(self, batch, request)()
         outputs[(batch.lengths > 20) & (self.precision == "float16")] = np.inf
         return lambda: outputs
 
@@ -242,9 +244,9 @@ def test_a_worker_holds_a_bounded_number_of_models_and_frees_the_card_it_left():
         def close(self):
             self.closed = True
 
-    held = [loaded.hold(name, None, Held) for name in "abacde"]
+    held = [loaded.get_or_load(name, None, Held) for name in "abacde"]
     assert held[0] is held[2]
     assert [model.closed for model in held] == [True, True, True, False, False, False]
-    on_first_card = loaded.hold("f", 0, Held)
-    loaded.hold("f", 1, Held)
+    on_first_card = loaded.get_or_load("f", 0, Held)
+    loaded.get_or_load("f", 1, Held)
     assert on_first_card.closed

@@ -52,5 +52,5 @@ def test_a_tokenizer_that_exists_only_in_python_still_works(encoder, tmp_path):
     tokenizer.save_pretrained(tmp_path)
     ours = runner(Embedding, tmp_path)
     expected = network(**tokenizer("Déjà vu.", return_tensors="pt"))[0].mean(1).detach()
-    assert ours.task.card.tokenizer.kind == "transformers"
+    assert ours.task.spec.tokenizer.kind == "transformers"
     np.testing.assert_allclose(ours.run(["Déjà vu."]).to_pylist(), expected, atol=1e-5)

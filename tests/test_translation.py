@@ -37,7 +37,7 @@ def test_each_family_matches_generate_on_both_backends(translator, beams, family
     for backend, chosen in (("auto", "ctranslate2"), ("torch", "transformers")):
         translation = runner(Translation, model, {"backend": backend, **settings}, on=chosen, **ours)
         assert translation.run(TEXTS).to_pylist() == expected, backend
-        assert translation.task.card.tokenizer.kind != "transformers"
+        assert translation.task.spec.tokenizer.kind != "transformers"
 
 
 @pytest.mark.parametrize(
@@ -88,10 +88,14 @@ def test_line_breaks_are_kept_and_a_shared_sentence_is_translated_once(translato
     a, b = ours.run(TEXTS[:2]).to_pylist()
     texts = [f"\n{TEXTS[0]}  {TEXTS[1]}\r\n\r\n  {TEXTS[0]}\n", f" {TEXTS[1]} "]
     sizes = []
-    from sparkinfer.backends.ctranslate2.backend import CTranslate2
+    from sparkinfer.backends.ctranslate2.generator import CTranslate2Generator
 
-    start = CTranslate2.start
-    monkeypatch.setattr(CTranslate2, "start", lambda self, batch: sizes.append(len(batch)) or start(self, batch))
+    start = CTranslate2Generator.start
+    monkeypatch.setattr(
+        CTranslate2Generator,
+        "start",
+        lambda self, batch, request: sizes.append(len(batch)) or start(self, batch, request),
+    )
     assert ours.run(texts).to_pylist() == [f"\n{a} {b}\r\n\r\n  {a}\n", b]
     assert sizes == [2]
 

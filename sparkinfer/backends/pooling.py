@@ -6,23 +6,28 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from sparkinfer.backends.base import Setup
-from sparkinfer.models.card import DENSE_FILE
+from sparkinfer.backends.base import Request
+from sparkinfer.models.prepared import Model
+from sparkinfer.models.spec import DENSE_FILE
 
 Reduce = Callable[[Tensor, str], Tensor]
 """The "sum" or "max" over the tokens of each sequence."""
 
 
+def skipped_tokens(request: Request) -> int:
+    """How many tokens at the start of each sequence are a prompt that is not pooled."""
+    return int(request.settings.get("unpooled_tokens", 0))
+
+
 class Pooler(nn.Module):
     """Works in float32, whatever the encoder's precision: a long sum overflows float16."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, model: Model) -> None:
         super().__init__()
-        pooling = setup.model.card.pooling
+        pooling = model.spec.pooling
         assert pooling is not None
         self.modes = pooling.modes
-        self.skip: int = setup.settings.get("unpooled_tokens", 0)
-        weights = load_file(setup.model.folder / DENSE_FILE) if pooling.steps else {}
+        weights = load_file(model.folder / DENSE_FILE) if pooling.steps else {}
         self.finish = nn.Sequential()
         for i, step in enumerate(pooling.steps):
             if step == "normalize":
@@ -33,20 +38,16 @@ class Pooler(nn.Module):
             linear.load_state_dict(own)
             self.finish.extend(nn.Sequential(linear, getattr(nn, step)()))
 
-    @property
-    def reads_first_token_only(self) -> bool:
-        return self.modes == ["cls"] and not self.skip
-
-    def forward(self, hidden: Tensor, mask: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, mask: Tensor, skip: int) -> Tensor:
         """Pools a batch that is padded on the right."""
         positions = torch.ones_like(mask).cumsum(1) - 1
         remaining = mask.sum(1, keepdim=True) - positions
-        return self.pool(hidden, positions, remaining, lambda x, how: x.sum(1) if how == "sum" else x.amax(1))
+        return self.pool(hidden, positions, remaining, skip, lambda x, how: x.sum(1) if how == "sum" else x.amax(1))
 
-    def pool(self, hidden: Tensor, positions: Tensor, remaining: Tensor, reduce: Reduce) -> Tensor:
+    def pool(self, hidden: Tensor, positions: Tensor, remaining: Tensor, skip: int, reduce: Reduce) -> Tensor:
         """`remaining` counts the tokens from each one to the end of its sequence, and is below 1 on padding."""
         hidden, positions, remaining = hidden.float(), positions[..., None], remaining[..., None]
-        pooled = (positions >= self.skip) & (remaining > 0)
+        pooled = (positions >= skip) & (remaining > 0)
         vectors = []
         for mode in self.modes:
             if mode == "max":
@@ -54,7 +55,7 @@ class Pooler(nn.Module):
                 continue
             weights = pooled.float()
             if mode == "cls":
-                weights = (positions == self.skip).float()
+                weights = (positions == skip).float()
             elif mode == "lasttoken":
                 weights = (remaining == 1).float()
             elif mode == "weightedmean":

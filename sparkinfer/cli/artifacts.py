@@ -22,8 +22,8 @@ def write_folder(model: str, folder: str, task: str | None, overwrite: bool, opt
     earlier = _earlier_files(target, model, overwrite)
     cache = Cache(options.get("cache_dir"))
     source = resolve(model, options, cache)
-    head = (BY_NAME[task] if task else task_for(source.fetch())).head
-    prepared = prepare(source, head, None, options["trust_remote_code"], cache).local()
+    output = (BY_NAME[task] if task else task_for(source.fetch())).output
+    prepared = prepare(source, output, None, options["trust_remote_code"], cache).local()
     if holds(target, prepared):
         raise click.ClickException(f"{target} is, or holds, the model's copy in the cache. Write somewhere else.")
     with deletion.replacing(target, earlier) as new:

@@ -150,9 +150,9 @@ def cache(context: click.Context) -> None:
 @flags.CACHE_DIR
 def list_cache(cache_dir: str | None) -> None:
     """Show each entry's size and last use."""
-    from sparkinfer.cli import upkeep
+    from sparkinfer.cli import cache_commands
 
-    upkeep.show(cache_dir)
+    cache_commands.show(cache_dir)
 
 
 @cache.command()
@@ -161,9 +161,9 @@ def list_cache(cache_dir: str | None) -> None:
 @flags.CACHE_DIR
 def prune(older_than: int, everything: bool, cache_dir: str | None) -> None:
     """Remove the entries that have not been used lately."""
-    from sparkinfer.cli import upkeep
+    from sparkinfer.cli import cache_commands
 
-    upkeep.prune(cache_dir, None if everything else older_than)
+    cache_commands.prune(cache_dir, None if everything else older_than)
 
 
 def _task(verb: str | None) -> str | None:

@@ -14,7 +14,7 @@ from pyspark.sql import Column, DataFrame, SparkSession, functions
 from sparkinfer.cli.columns import column, find
 from sparkinfer.cli.flags import Verb
 from sparkinfer.cli.ownership import LEFTOVERS
-from sparkinfer.cli.places import first_few, shown
+from sparkinfer.cli.paths import first_few, shown
 from sparkinfer.cli.planning import plan_job
 from sparkinfer.cli.reading import Input, Opened, open_input, text_column
 from sparkinfer.cli.resuming import Checkpoint

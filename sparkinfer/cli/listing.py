@@ -11,7 +11,7 @@ from pyspark.sql import SparkSession
 
 from sparkinfer import deletion
 from sparkinfer.cli.hadoop import HadoopPath
-from sparkinfer.cli.places import File, first_few, holds_any_file, list_files, literally, local, open_path, shown
+from sparkinfer.cli.paths import File, first_few, holds_any_file, list_files, literally, local, open_path, shown
 from sparkinfer.spark.session import is_connect
 
 FORMATS = {

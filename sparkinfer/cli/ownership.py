@@ -16,7 +16,7 @@ from pyspark.sql.types import NumericType
 from sparkinfer import deletion
 from sparkinfer.cli import tables
 from sparkinfer.cli.hadoop import HadoopPath
-from sparkinfer.cli.places import first_few, literally, open_path, shown
+from sparkinfer.cli.paths import first_few, literally, open_path, shown
 
 PART = re.compile(
     r"part-\d+-(?:tid-\d+-)?(?P<job>[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})[-\d]*[-.]c\d{3,}"

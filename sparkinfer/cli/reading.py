@@ -15,7 +15,7 @@ from sparkinfer.cli import json_lines, scanning, tables
 from sparkinfer.cli.columns import column, find, listed
 from sparkinfer.cli.delimited import scan_csv
 from sparkinfer.cli.listing import FORMATS, SPREADSHEETS, list_input, suffix_of
-from sparkinfer.cli.places import File, files_of, locate, shown
+from sparkinfer.cli.paths import File, files_of, locate, shown
 
 Load = Callable[..., DataFrame]
 

@@ -13,7 +13,7 @@ from sparkinfer import deletion
 from sparkinfer.cli import ownership, stream_logs
 from sparkinfer.cli.columns import column
 from sparkinfer.cli.first_release import with_recorded_numbers
-from sparkinfer.cli.places import decoded, first_few, holds, list_files, list_names, literally, locate, open_path, shown
+from sparkinfer.cli.paths import decoded, first_few, holds, list_files, list_names, literally, locate, open_path, shown
 from sparkinfer.cli.reading import Input, Opened
 from sparkinfer.cli.shared_disk import check_shared
 from sparkinfer.cli.tables import details, table_in

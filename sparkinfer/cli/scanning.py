@@ -15,7 +15,7 @@ from click import ClickException
 from pyspark.sql import SparkSession, functions
 
 from sparkinfer.cli.listing import COMPRESSED
-from sparkinfer.cli.places import literally, local, shown
+from sparkinfer.cli.paths import literally, local, shown
 
 _UNDECODED = re.compile("[\udc80-\udcff]+")
 _ADVICE = "Name its encoding, as in --encoding cp1252 (Excel on Windows) or --encoding utf-16."

@@ -7,7 +7,7 @@ from pathlib import Path
 from click import ClickException
 from pyspark.sql import SparkSession, functions
 
-from sparkinfer.cli.places import local, shown, target_of
+from sparkinfer.cli.paths import local, shown, target_of
 from sparkinfer.models.filesystem import is_networked
 from sparkinfer.spark.session import is_connect, is_local, setting
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from pyspark.sql import SparkSession
 
-from sparkinfer.cli.places import decoded, list_files, list_names, literally, open_path
+from sparkinfer.cli.paths import decoded, list_files, list_names, literally, open_path
 
 
 def last_step(spark: SparkSession, log: str) -> int:

@@ -4,7 +4,7 @@ from itertools import dropwhile
 
 from pyspark.sql import SparkSession
 
-from sparkinfer.cli.places import decoded
+from sparkinfer.cli.paths import decoded
 
 
 def table_in(name: str | None) -> str | None:

@@ -14,6 +14,7 @@ from sparkinfer.cli.planning import plan_job
 from sparkinfer.cli.reading import Input, open_input
 from sparkinfer.cli.trial import Measured, measure
 from sparkinfer.errors import DeviceError
+from sparkinfer.models.outputs import Output
 from sparkinfer.spark.devices import task_placement
 
 _SAME_TEXT, _SAME_LABELS, _SCORE_TOLERANCE, _COSINE = 0.99, 0.999, 1e-2, 0.999
@@ -57,7 +58,7 @@ def tune(texts: list[str], task: str | None, model: str, keywords: dict[str, Any
     keywords = keywords | {"on_error": "null"}
     first = Candidate("auto", "float32")
     job = plan_job(task, model, keywords | first._asdict())
-    generates = job.task_type.head == "text"
+    generates = job.task_type.output is Output.GENERATED_TOKENS
     needed = _SAME_TEXT if generates else _SAME_LABELS
     click.echo(
         f"{job.task_type.name} of {len(texts):,} rows on {placement.device}, threads: {search.threads}. "
@@ -67,14 +68,14 @@ def tune(texts: list[str], task: str | None, model: str, keywords: dict[str, Any
     if reference.counters.failures == len(texts):
         raise click.ClickException("Every row of the sample failed. Run the task itself to see the cause.")
     outcomes = [_report(first, reference, reference)]
-    seen = {first._replace(backend=job.backend)}
+    seen = {first._replace(backend=str(job.backend))}
 
     def attempt(candidate: Candidate) -> None:
         try:
             if candidate.backend == "tensorrt" and placement.gpu is None:
                 raise DeviceError("TensorRT needs a GPU.")
             job = plan_job(task, model, keywords | candidate._asdict())
-            if (actual := candidate._replace(backend=job.backend)) not in seen:
+            if (actual := candidate._replace(backend=str(job.backend))) not in seen:
                 seen.add(actual)
                 outcomes.append(_report(candidate, measure(job, placement, texts), reference))
         except Exception as error:  # Any runtime's own error, or a trial that was killed for its memory.

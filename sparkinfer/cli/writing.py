@@ -12,7 +12,7 @@ from sparkinfer.cli import ownership, tables
 from sparkinfer.cli.columns import column
 from sparkinfer.cli.hadoop import HadoopPath
 from sparkinfer.cli.listing import COMPRESSED, FORMATS, SPREADSHEETS
-from sparkinfer.cli.places import holds, holds_any_file, list_files, literally, locate, open_path, shown
+from sparkinfer.cli.paths import holds, holds_any_file, list_files, literally, locate, open_path, shown
 from sparkinfer.cli.reading import Opened
 from sparkinfer.cli.shared_disk import check_shared
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from sparkinfer.errors import ModelError
-from sparkinfer.models.card import Chat
+from sparkinfer.models.spec import Chat
 
 _MARKER = " \ue000 "
 

@@ -9,16 +9,16 @@ from typing import Any
 import transformers
 from packaging.version import Version
 
-from sparkinfer.models.card import Head
+from sparkinfer.models.outputs import Output
 
 _DTYPE = "dtype" if Version(transformers.__version__) >= Version("4.56") else "torch_dtype"
 PREPROCESSORS = ("tokenizer", "image_processor", "feature_extractor", "processor")
-_AUTO_CLASSES: dict[Head, str] = {
-    "sequence": "AutoModelForSequenceClassification",
-    "token": "AutoModelForTokenClassification",
-    "span": "AutoModelForQuestionAnswering",
-    "embedding": "AutoModel",
-    "text": "AutoModelForSeq2SeqLM",
+_AUTO_CLASSES: dict[Output, str] = {
+    Output.SEQUENCE_LOGITS: "AutoModelForSequenceClassification",
+    Output.TOKEN_LOGITS: "AutoModelForTokenClassification",
+    Output.SPAN_LOGITS: "AutoModelForQuestionAnswering",
+    Output.VECTOR: "AutoModel",
+    Output.GENERATED_TOKENS: "AutoModelForSeq2SeqLM",
 }
 
 
@@ -44,11 +44,11 @@ def load_config(folder: Path, trust_remote_code: bool) -> Any:
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
-def load_network(folder: Path, head: Head, trust_remote_code: bool, dtype: Any, **more: Any) -> Any:
-    auto_class, config = _AUTO_CLASSES[head], load_config(folder, trust_remote_code)
-    if head == "embedding" and config.model_type in ("t5", "mt5", "umt5"):
+def load_network(folder: Path, output: Output, trust_remote_code: bool, dtype: Any, **more: Any) -> Any:
+    auto_class, config = _AUTO_CLASSES[output], load_config(folder, trust_remote_code)
+    if output is Output.VECTOR and config.model_type in ("t5", "mt5", "umt5"):
         auto_class = "AutoModelForTextEncoding"
-    elif head == "text" and not config.is_encoder_decoder:
+    elif output is Output.GENERATED_TOKENS and not config.is_encoder_decoder:
         auto_class = "AutoModelForCausalLM"
     with quiet():
         return getattr(transformers, auto_class).from_pretrained(

@@ -1,4 +1,4 @@
-"""A prepared model: a transformers folder in a known form, with a card."""
+"""A prepared model: a transformers folder in a known form, with its spec."""
 
 import json
 import re
@@ -9,9 +9,10 @@ from pathlib import Path
 
 from sparkinfer.errors import ModelError
 from sparkinfer.models.cache import LAYOUT, Cache, Entry, key_of
-from sparkinfer.models.card import Card, Head
 from sparkinfer.models.manifest import contents, copy_sealed
+from sparkinfer.models.outputs import Output
 from sparkinfer.models.source import Source
+from sparkinfer.models.spec import ModelSpec
 from sparkinfer.models.tokenizer import Tokenizer, load_tokenizer
 
 _PURPOSE_FILE = "sparkinfer-purpose.json"
@@ -21,16 +22,16 @@ class Model:
     def __init__(self, folder: Path, trust_remote_code: bool) -> None:
         self.folder = folder
         self.trust_remote_code = trust_remote_code
-        self.card = Card.read(folder)
+        self.spec = ModelSpec.read(folder)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.folder, self.card.tokenizer, self.trust_remote_code)
+        return load_tokenizer(self.folder, self.spec.tokenizer, self.trust_remote_code)
 
 
 class _NoModel(Model):
     def __init__(self) -> None:
-        self.card = Card("tokenizer", {}, window=1, max_positions=None)
+        self.spec = ModelSpec(None, {}, window=1, max_positions=None)
 
 
 open_model = lru_cache(maxsize=4)(Model)
@@ -38,13 +39,15 @@ NO_MODEL = _NoModel()
 """What a task gets that can do without a model, and was given none."""
 
 
-def prepare(source: Source, head: Head, pipeline: str | None, trust_remote_code: bool, cache: Cache) -> Entry:
-    """`pipeline` names the task, for the head of that name."""
-    purpose: list[object] = [LAYOUT, head, pipeline, trust_remote_code, version("transformers")]
+def prepare(
+    source: Source, output: Output | None, pipeline: str | None, trust_remote_code: bool, cache: Cache
+) -> Entry:
+    """`pipeline` names the task, for `Output.OBJECTS`."""
+    purpose: list[object] = [LAYOUT, output and output.value, pipeline, trust_remote_code, version("transformers")]
 
     def write(folder: Path) -> None:
         root = source.fetch()
-        if head == "embedding" and not source.complete and not (root / "modules.json").exists():
+        if output is Output.VECTOR and not source.complete and not (root / "modules.json").exists():
             raise ModelError(
                 f"The Hub is out of reach, and the local copy of {source.name} may lack the files that declare its "
                 f"pooling. Run once with the Hub or, if it has no such files, pass the folder {root} as the model."
@@ -54,7 +57,7 @@ def prepare(source: Source, head: Head, pipeline: str | None, trust_remote_code:
             return
         from sparkinfer.models.checkpoint import write_prepared  # Imports transformers, which takes seconds.
 
-        write_prepared(source.name, root, head, pipeline, trust_remote_code, folder)
+        write_prepared(source.name, root, output, pipeline, trust_remote_code, folder)
         (folder / _PURPOSE_FILE).write_text(json.dumps(purpose), encoding="utf-8")
 
     label = re.sub(r"[^\w.-]", "_", "-".join(Path(source.name).parts[-2:]), flags=re.ASCII)[-60:].lstrip("._-")

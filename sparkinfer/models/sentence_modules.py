@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from sparkinfer.errors import ModelError
-from sparkinfer.models.card import DENSE_FILE, Chat, Pooling
 from sparkinfer.models.json_files import read_json
+from sparkinfer.models.spec import DENSE_FILE, Chat, Pooling
 
 # In the order in which sentence-transformers joins them.
 _MODE_FLAGS = {

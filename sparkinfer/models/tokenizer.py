@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 
-from sparkinfer.models.card import TokenizerCard
+from sparkinfer.models.spec import TokenizerSpec
 from sparkinfer.models.word_cache import WordCache, encode_with_offsets, splits_at_spaces
 from sparkinfer.sequences import Array, Sequences
 
@@ -19,9 +19,9 @@ _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 class Tokenizer(ABC):
-    def __init__(self, card: TokenizerCard) -> None:
-        self._card = card
-        self._special = frozenset(card.special_ids)
+    def __init__(self, spec: TokenizerSpec) -> None:
+        self._spec = spec
+        self._special = frozenset(spec.special_ids)
 
     @abstractmethod
     def encode(self, texts: Sequence[str]) -> Sequences:
@@ -39,26 +39,26 @@ class Tokenizer(ABC):
         """
         texts = self._decode([[i for i in row if i not in self._special] for row in rows], skips_special=True)
         for at, row in enumerate(rows):
-            if marks_unknown and self._card.unknown_id in row:
+            if marks_unknown and self._spec.unknown_id in row:
                 texts[at] = self._decode_with_unknown(row)
-        if self._card.cleans_spaces if cleans_spaces is None else cleans_spaces:
+        if self._spec.cleans_spaces if cleans_spaces is None else cleans_spaces:
             for spaced in _SPACED:
                 texts = [text.replace(spaced, spaced.strip()) for text in texts]
         return texts
 
     def _decode_with_unknown(self, row: Sequence[int]) -> str:
-        unknown = self._card.unknown_id
-        hidden = (self._special | set(self._card.control_tokens.values())) - {unknown}
+        unknown = self._spec.unknown_id
+        hidden = (self._special | set(self._spec.control_tokens.values())) - {unknown}
         alone = [i for i in row if i == unknown][:1]
         text, spelling = self._decode([[i for i in row if i not in hidden], alone], skips_special=False)
         return text.replace(spelling.strip(), UNKNOWN_CHARACTER)
 
 
 class FastTokenizer(Tokenizer):
-    def __init__(self, folder: Path, card: TokenizerCard) -> None:
+    def __init__(self, folder: Path, spec: TokenizerSpec) -> None:
         import tokenizers
 
-        super().__init__(card)
+        super().__init__(spec)
         self.backend = tokenizers.Tokenizer.from_file(str(folder / TOKENIZER_FILE))
         self.backend.no_padding()
         self.backend.no_truncation()
@@ -86,17 +86,17 @@ class FastTokenizer(Tokenizer):
 class PieceTokenizer(Tokenizer):
     """Marian's and M2M100's: SentencePiece cuts the text, and a vocabulary of their own numbers the pieces."""
 
-    def __init__(self, folder: Path, card: TokenizerCard) -> None:
+    def __init__(self, folder: Path, spec: TokenizerSpec) -> None:
         from sentencepiece import SentencePieceProcessor
 
-        super().__init__(card)
+        super().__init__(spec)
         self._source = SentencePieceProcessor(model_file=str(folder / SOURCE_PIECES_FILE))
         self._target = SentencePieceProcessor(model_file=str(folder / TARGET_PIECES_FILE))
         vocabulary = json.loads((folder / TOKENIZER_FILE).read_bytes())
         self._ids: dict[str, int] = vocabulary["source"]
         self._pieces: dict[int, str] = {i: piece for piece, i in vocabulary["target"].items()}
-        if card.unknown_id is not None:  # SentencePiece would write its own with a space on each side.
-            self._pieces[card.unknown_id] = UNKNOWN_CHARACTER
+        if spec.unknown_id is not None:  # SentencePiece would write its own with a space on each side.
+            self._pieces[spec.unknown_id] = UNKNOWN_CHARACTER
         self._literals = re.compile(f"({'|'.join(map(re.escape, vocabulary['literals']))})")
 
     def encode(self, texts: Sequence[str]) -> Sequences:
@@ -106,7 +106,7 @@ class PieceTokenizer(Tokenizer):
         pieces: list[str] = []
         for i, part in enumerate(self._literals.split(text)):
             pieces += [part] if i % 2 else self._source.encode(part, out_type=str)
-        return [self._ids.get(piece, self._card.unknown_id or 0) for piece in pieces]
+        return [self._ids.get(piece, self._spec.unknown_id or 0) for piece in pieces]
 
     def _decode(self, rows: list[list[int]], skips_special: bool) -> list[str]:
         pieces = ([self._pieces[i] for i in row if i in self._pieces] for row in rows)
@@ -114,10 +114,10 @@ class PieceTokenizer(Tokenizer):
 
 
 class TransformersTokenizer(Tokenizer):
-    def __init__(self, folder: Path, card: TokenizerCard, trust_remote_code: bool) -> None:
+    def __init__(self, folder: Path, spec: TokenizerSpec, trust_remote_code: bool) -> None:
         from sparkinfer.models.loading import load_auto_tokenizer
 
-        super().__init__(card)
+        super().__init__(spec)
         self._tokenizer = load_auto_tokenizer(folder, trust_remote_code)
 
     def encode(self, texts: Sequence[str]) -> Sequences:
@@ -131,9 +131,9 @@ def _is_bulk(texts: Sequence[str]) -> bool:
     return len(texts) > 16 or sum(map(len, texts)) > 2000
 
 
-def load_tokenizer(folder: Path, card: TokenizerCard, trust_remote_code: bool) -> Tokenizer:
-    if card.kind == "tokenizers":
-        return FastTokenizer(folder, card)
-    if card.kind == "sentencepiece":
-        return PieceTokenizer(folder, card)
-    return TransformersTokenizer(folder, card, trust_remote_code)
+def load_tokenizer(folder: Path, spec: TokenizerSpec, trust_remote_code: bool) -> Tokenizer:
+    if spec.kind == "tokenizers":
+        return FastTokenizer(folder, spec)
+    if spec.kind == "sentencepiece":
+        return PieceTokenizer(folder, spec)
+    return TransformersTokenizer(folder, spec, trust_remote_code)

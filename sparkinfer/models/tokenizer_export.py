@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from sparkinfer.errors import ModelError
-from sparkinfer.models.card import Languages, Template, TokenizerCard
+from sparkinfer.models.spec import Languages, Template, TokenizerSpec
 from sparkinfer.models.tokenizer import SOURCE_PIECES_FILE, TARGET_PIECES_FILE, TOKENIZER_FILE, load_tokenizer
 
 _PROBES = ["Well , isn't it ? It 's done .", "  Déjà vu:\tStraße №5,\n北京 и Москва 😀", "One more, plain."]
 
 
-def export_tokenizer(tokenizer: Any, target: Path) -> TokenizerCard:
+def export_tokenizer(tokenizer: Any, target: Path) -> TokenizerSpec:
     single = _template(tokenizer, "a")
     if single is None:
         raise ModelError(f"Cannot tell where {type(tokenizer).__name__} puts its special tokens.")
-    card = TokenizerCard(
+    spec = TokenizerSpec(
         single=single,
         pair=_template(tokenizer, "a", "b"),
         unknown_id=tokenizer.unk_token_id,
@@ -28,15 +28,15 @@ def export_tokenizer(tokenizer: Any, target: Path) -> TokenizerCard:
     )
     tokenizer.save_pretrained(target)
     if tokenizer.split_special_tokens:  # A setting of the class, which the light tokenizers lack.
-        return card
+        return spec
     if tokenizer.is_fast:
         tokenizer.backend_tokenizer.save(str(target / TOKENIZER_FILE), pretty=False)
-        light = replace(card, kind="tokenizers")
+        light = replace(spec, kind="tokenizers")
     elif type(tokenizer).__name__ in ("MarianTokenizer", "M2M100Tokenizer"):
         _export_pieces(tokenizer, target)
-        light = replace(card, kind="sentencepiece")
+        light = replace(spec, kind="sentencepiece")
     else:
-        return card
+        return spec
     # A subclass may add steps of its own in Python, so the light tokenizer has to prove itself.
     ids = [tokenizer.encode(text, add_special_tokens=False) for text in _PROBES]
     texts = [tokenizer.decode(row, skip_special_tokens=True) for row in ids]
@@ -45,7 +45,7 @@ def export_tokenizer(tokenizer: Any, target: Path) -> TokenizerCard:
         ours = load_tokenizer(target, candidate, trust_remote_code=False)
         if ours.encode(_PROBES).tolist() == ids and ours.decode(ids) == texts:
             return candidate
-    return card
+    return spec
 
 
 def _control_tokens(tokenizer: Any) -> dict[str, int]:

@@ -7,7 +7,7 @@ import numpy as np
 from sparkinfer.sequences import Array
 
 
-def batches(lengths: Array, max_tokens: int, max_rows: int | None, pads: bool) -> Iterator[Array]:
+def batches(lengths: Array, max_tokens: int | None, max_rows: int | None, pads: bool) -> Iterator[Array]:
     """The indices of each batch, longest first, so that a lack of memory shows at once.
 
     A sequence that is over the budget goes alone.
@@ -17,7 +17,9 @@ def batches(lengths: Array, max_tokens: int, max_rows: int | None, pads: bool) -
     totals = ordered.cumsum()
     start = 0
     while start < len(order):
-        if pads:
+        if max_tokens is None:
+            count = len(order)
+        elif pads:
             count = max_tokens // max(int(ordered[start]), 1)
         else:
             count = int(totals.searchsorted(totals[start] - ordered[start] + max_tokens, "right")) - start

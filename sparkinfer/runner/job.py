@@ -6,16 +6,17 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from sparkinfer.backends.base import Placement, Setup
-from sparkinfer.backends.choice import choose
+from sparkinfer.backends.base import Order, Placement, Request, Setup
+from sparkinfer.backends.registry import BACKENDS, choose
+from sparkinfer.errors import OptionError
 from sparkinfer.logs import log
 from sparkinfer.models.cache import Cache, Entry
 from sparkinfer.models.prepared import NO_MODEL, open_model, prepare
 from sparkinfer.models.source import ModelName, Source, resolve
 from sparkinfer.options import CommonOptions, Default, Device, Options, check_keywords
 from sparkinfer.tasks.base import Task
-from sparkinfer.tasks.carried import carry, restore
 from sparkinfer.tasks.catalogue import TaskType, task_for
+from sparkinfer.tasks.pipeline_settings import carry, restore
 
 NO_SOURCE = Source("no model", None, None, Path)
 
@@ -29,11 +30,14 @@ class Job:
     source: str
     revision: str | None
     on_hub: bool
-    backend: str
+    backend: str | None
+    """None where no model runs."""
     files: Mapping[str, Entry]
     """The prepared model under "model", and whatever else the backend loads."""
     settled: Mapping[str, Any] = field(default_factory=dict)
     """The task's attribute of this name, from the driver. It is not saved, so each load works it out anew."""
+    backend_reason: str | None = None
+    """Why no faster backend was taken."""
 
     def task(self) -> Task[Any]:
         model = open_model(self.files["model"].local(), self.options.trust_remote_code) if self.files else NO_MODEL
@@ -41,12 +45,14 @@ class Job:
 
     def setup(self, task: Task[Any], placement: Placement) -> Setup:
         files = {name: entry.local() for name, entry in self.files.items()}
-        return Setup(task.model, task.settings, task.window, self.options.precision, placement, files)
+        built_for = request_of(task) if self.backend and BACKENDS[self.backend].builds_in_request else None
+        return Setup(task.model, self.options.precision, placement, files, built_for)
 
     @property
     def device(self) -> Device:
-        """TensorRT has no use for the CPU that "auto" may fall back to."""
-        return 0 if self.backend == "tensorrt" and self.options.device == "auto" else self.options.device
+        """Some backends have no use for the CPU that "auto" may fall back to."""
+        needs_gpu = self.backend and BACKENDS[self.backend].needs_gpu
+        return 0 if needs_gpu and self.options.device == "auto" else self.options.device
 
     def info(self) -> dict[str, Any]:
         return {
@@ -54,8 +60,13 @@ class Job:
             "model": self.source,
             "revision": self.revision,
             "backend": self.backend,
+            "backend_reason": self.backend_reason,
             "options": {**self.arguments, **asdict(self.options)},
         }
+
+
+def request_of(task: Task[Any]) -> Request:
+    return Request(task.window, task.settings)
 
 
 def plan(task_type: TaskType, model: ModelName | None, keywords: Mapping[str, Any], **arguments: Any) -> Job:
@@ -87,18 +98,28 @@ def _plan(
         given["engine"] = os.fspath(given["engine"])
     options = Options(**{f.name: given[f.name] for f in fields(Options) if f.name in given})
     arguments = {name: value for name, value in given.items() if name not in CommonOptions.__annotations__}
-    if task_type.model_is_optional and (source is NO_SOURCE or source.saved_job.get("model") == NO_SOURCE.name):
-        job = Job(task_type, arguments, options, NO_SOURCE.name, None, False, "", {})
-        return replace(job, backend=choose(job.setup(job.task(), Placement()), "", options, cache).backend)
-    entry = prepare(source, task_type.head, arguments.get("task"), options.trust_remote_code, cache)
-    job = Job(task_type, arguments, options, source.name, source.revision, source.on_hub, "", {"model": entry})
+    if task_type.model_is_optional and source.saved_job.get("model") == NO_SOURCE.name:
+        source = NO_SOURCE
+    files = {}
+    if source is not NO_SOURCE:
+        files["model"] = prepare(source, task_type.output, arguments.get("task"), options.trust_remote_code, cache)
+    job = Job(task_type, arguments, options, source.name, source.revision, source.on_hub, None, files)
     task = job.task()
     if not was_saved:
         task.refuse_mistakes()
-    choice = choose(job.setup(task, Placement()), entry.key, options, cache)
-    because = f", because {choice.reason}" if choice.reason else ""
-    log.info("%s runs on the %s backend%s", source.name, choice.backend, because)
-    return replace(job, backend=choice.backend, files={"model": entry, **choice.files}, settled=task.settled)
+    return _with_backend(replace(job, settled=task.settled), task, cache)
+
+
+def _with_backend(job: Job, task: Task[Any], cache: Cache) -> Job:
+    if task.spec.output is None:
+        if job.options.engine or job.options.backend not in ("auto", "torch", "transformers"):
+            raise OptionError("No model runs here, so there is no backend to choose. Leave it out.")
+        return job
+    choice = choose(Order(task.model, job.files["model"].key, request_of(task), job.options, cache))
+    log.info(
+        "%s runs on the %s backend%s", job.source, choice.backend, f", because {choice.reason}" if choice.reason else ""
+    )
+    return replace(job, backend=choice.backend, backend_reason=choice.reason, files={**job.files, **choice.files})
 
 
 def plan_own_task(model: ModelName, keywords: Mapping[str, Any]) -> Job:

@@ -16,7 +16,7 @@ Loaded = TypeVar("Loaded", bound=_Closable)
 _loaded: OrderedDict[tuple[int | None, Hashable], Any] = OrderedDict()
 
 
-def hold(identity: Hashable, gpu: int | None, load: Callable[[], Loaded]) -> Loaded:
+def get_or_load(identity: Hashable, gpu: int | None, load: Callable[[], Loaded]) -> Loaded:
     """Loads on first use. What is returned is good until the next call, which may evict it."""
     key = gpu, identity
     if key not in _loaded:

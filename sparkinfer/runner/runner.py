@@ -1,6 +1,5 @@
 """From columns of text to a column of results."""
 
-import json
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,20 +8,22 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sparkinfer.backends import choice
-from sparkinfer.backends.base import Backend, Placement, Setup
+from sparkinfer.backends import registry
+from sparkinfer.backends.base import Backend, LoadedModel, Placement, Setup
 from sparkinfer.errors import OptionError, RowError
 from sparkinfer.logs import log, warn_once
+from sparkinfer.models.outputs import Output
 from sparkinfer.runner.batching import chunks
-from sparkinfer.runner.computing import Computer
 from sparkinfer.runner.counters import Counters
-from sparkinfer.runner.job import Job
-from sparkinfer.runner.loaded import hold
+from sparkinfer.runner.executor import BatchExecutor
+from sparkinfer.runner.job import Job, request_of
+from sparkinfer.runner.loaded import get_or_load
 from sparkinfer.runner.rows import Rows
 from sparkinfer.sequences import Array, Sequences
 from sparkinfer.tasks.base import Encoded, Refusal, Task
 
 _CHUNK_CHARACTERS = 1 << 18
+_NARROW_PRECISIONS = ("float16", "bfloat16", "int8")
 
 _Wait = Callable[[], tuple[Array, dict[int, str]]]
 
@@ -39,58 +40,62 @@ class Runner:
         self.task = job.task()
         self.counters = Counters()
         self._setup = job.setup(self.task, placement)
-        keys = [entry.key for entry in job.files.values()]
-        self._identity = json.dumps([keys, self.task.settings, self.task.window], sort_keys=True)
 
     def run(self, *columns: Sequence[str | bytes | None]) -> pa.Array:
         """One result for each row, in order."""
         check_columns(self.task, len(columns))
         rows = Rows(self.task, columns, self.job.options.on_error)
         if rows.wanted:
-            computer = self._computer(self.job.backend, self._setup, len(columns))
+            executor = None
+            if self.job.backend:
+                executor = self._executor(registry.BACKENDS[self.job.backend], self._setup, len(columns))
             # A GPU works on one chunk while the next is tokenized and the last is decoded.
             finish: Callable[[], None] | None = None
             for chunk in chunks(rows.sizes(), _CHUNK_CHARACTERS):
-                following = self._start(rows, rows.wanted[chunk], computer)
+                following = self._start(rows, rows.wanted[chunk], executor)
                 if finish:
                     finish()
                 finish = following
             if finish:
                 finish()
             # Asking takes a tenth of a single row's time, so it is done when it may have changed.
-            if len(rows.wanted) > 1 or not self.counters.peak_gpu_bytes:
-                self.counters.peak_gpu_bytes = computer.backend.peak_gpu_memory()
+            if executor and (len(rows.wanted) > 1 or not self.counters.peak_gpu_bytes):
+                self.counters.peak_gpu_bytes = executor.model.peak_gpu_memory()
         self._count(rows, len(columns[0]))
         return rows.results()
 
-    def _computer(self, name: str, setup: Setup, width: int) -> Computer:
-        identity = (self._identity, name, setup.precision, setup.placement)
-        backend = hold(identity, setup.placement.gpu, partial(self._load, name, setup))
-        backend.use_threads(setup.placement.threads)
-        self.counters.backends.add(backend.name)
+    def _executor(self, backend: Backend, setup: Setup, width: int) -> BatchExecutor:
+        weights = tuple(entry.key for entry in self.job.files.values())
+        identity = (weights, backend.name, setup.precision, setup.placement, repr(setup.built_for))
+        model = get_or_load(identity, setup.placement.gpu, partial(self._load, backend, setup))
+        model.use_threads(setup.placement.threads)
+        self.counters.backends.add(model.backend)
         self.counters.devices.add(setup.placement.device)
-        self.task.window = min(self.task.window, backend.max_length or self.task.window)
-        wider = choice.wider(backend, setup)
-        return Computer(
-            backend,
-            per_token=self.task.card.per_token,
+        self.task.window = min(self.task.window, model.max_length or self.task.window)
+        fallback = None
+        if model.precision in _NARROW_PRECISIONS:
+            fallback = partial(self._executor, *registry.BACKENDS[model.backend].float32_fallback(setup), width)
+        return BatchExecutor(
+            model,
+            request_of(self.task),
+            per_token=self.task.spec.per_token,
             max_rows=self.job.options.batch_size,
             known_good=lambda: self.task.encode(self.task.known_good(width)).sequences,
-            in_float32=partial(self._computer, *wider, width) if wider else None,
+            float32_fallback=fallback,
             counters=self.counters,
         )
 
-    def _load(self, name: str, setup: Setup) -> Backend:
+    def _load(self, backend: Backend, setup: Setup) -> LoadedModel[Any]:
         began = time.perf_counter()
-        backend = choice.load(name, setup, required=self.job.options.backend != "auto")
+        model = registry.load(backend, setup, required=self.job.options.backend != "auto")
         # Once glibc has freed a block of this size it keeps smaller ones, rather than fault them in for each batch.
         np.empty(31 << 20, np.uint8)
         self.counters.model_loads += 1
         self.counters.load_seconds += time.perf_counter() - began
-        log.info("Loaded %s: %s, %s, %s", self.job.source, backend.name, backend.precision, setup.placement.device)
-        return backend
+        log.info("Loaded %s: %s, %s, %s", self.job.source, model.backend, model.precision, setup.placement.device)
+        return model
 
-    def _start(self, rows: Rows, chosen: list[int], computer: Computer) -> Callable[[], None]:
+    def _start(self, rows: Rows, chosen: list[int], executor: BatchExecutor | None) -> Callable[[], None]:
         """Tokenizes the chosen rows and begins their batches. The function returned stores their results."""
         if not chosen:
             return lambda: None
@@ -100,17 +105,19 @@ class Runner:
         except Refusal as refusal:
             for row, cause in refusal.causes.items():
                 rows.fail(chosen[row], cause)
-            return self._start(rows, [x for row, x in enumerate(chosen) if row not in refusal.causes], computer)
+            return self._start(rows, [x for row, x in enumerate(chosen) if row not in refusal.causes], executor)
         except Exception as error:
-            return partial(self._bisect, rows, chosen, computer, error)
-        return partial(self._finish, rows, chosen, computer, encoded, self._compute(encoded, computer))
+            return partial(self._bisect, rows, chosen, executor, error)
+        return partial(self._finish, rows, chosen, executor, encoded, self._compute(encoded, executor))
 
-    def _compute(self, encoded: Encoded[Any], computer: Computer) -> _Wait:
+    def _compute(self, encoded: Encoded[Any], executor: BatchExecutor | None) -> _Wait:
         """Begins the batches. The function returned gives the outputs, and the cause for each row that failed."""
+        if executor is None:
+            return lambda: (np.empty(0), {})
         self._count_tokens(encoded.sequences)
-        shares_outputs = self.task.head == "text" and not self.task.samples
+        shares_outputs = self.task.output is Output.GENERATED_TOKENS and not self.task.samples
         distinct, copies = _distinct(encoded.sequences) if shares_outputs else (encoded.sequences, None)
-        wait = computer.start(distinct, partial(self.task.margins, encoded))
+        wait = executor.start(distinct, partial(self.task.margins, encoded))
 
         def collect() -> tuple[Array, dict[int, str]]:
             outputs, failures = wait()
@@ -121,7 +128,9 @@ class Runner:
 
         return collect
 
-    def _finish(self, rows: Rows, chosen: list[int], computer: Computer, encoded: Encoded[Any], wait: _Wait) -> None:
+    def _finish(
+        self, rows: Rows, chosen: list[int], executor: BatchExecutor | None, encoded: Encoded[Any], wait: _Wait
+    ) -> None:
         failures: dict[int, str] = {}
         while True:
             outputs, failed = wait()
@@ -135,24 +144,24 @@ class Runner:
             except OptionError:
                 raise
             except Exception as error:
-                self._bisect(rows, chosen, computer, error)
+                self._bisect(rows, chosen, executor, error)
                 return
-            encoded, wait = following, self._compute(following, computer)
+            encoded, wait = following, self._compute(following, executor)
         rows.store(chosen, results, encoded.cut)
         self.counters.fallback_sentences += encoded.fallbacks
         for row, cause in failures.items():
             rows.fail(chosen[row], cause)
 
-    def _bisect(self, rows: Rows, chosen: list[int], computer: Computer, error: Exception) -> None:
+    def _bisect(self, rows: Rows, chosen: list[int], executor: BatchExecutor | None, error: Exception) -> None:
         """Finds the rows on which the task itself fails."""
         if len(chosen) > 1:
             middle = len(chosen) // 2
             for half in (chosen[:middle], chosen[middle:]):
-                self._start(rows, half, computer)()
+                self._start(rows, half, executor)()
             return
         # This raises if the fault is not the row's.
         encoded = self.task.encode(self.task.known_good(len(rows.columns(chosen))))
-        outputs = computer.start(encoded.sequences)()[0]
+        outputs = executor.start(encoded.sequences)()[0] if executor else np.empty(0)
         if self.task.follow_up(encoded, outputs) is None:
             self.task.decode(encoded, outputs)
         # Other libraries quote the text in their messages.
@@ -161,7 +170,7 @@ class Runner:
 
     def _refuse_foreign_tokens(self, encoded: Encoded[Any]) -> None:
         """On a GPU, an id beyond the embedding table would break the process's CUDA context for good."""
-        sequences, size = encoded.sequences, self.task.card.config.get("vocab_size")
+        sequences, size = encoded.sequences, self.task.spec.config.get("vocab_size")
         if size and sequences.ids.max(initial=0) >= size:
             owners = encoded.owners.repeat(sequences.lengths)[sequences.ids >= size]
             cause = "The text has a token that was added to the tokenizer, but not to the model."

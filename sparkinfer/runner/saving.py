@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from sparkinfer.backends.graph import USER_FILE
-from sparkinfer.backends.onnx.backend import MODEL_FILE
+from sparkinfer.backends.compiled import USER_FILE
+from sparkinfer.backends.onnx.encoder import MODEL_FILE
 from sparkinfer.backends.onnx.prepare import ENGINE_FILE
 from sparkinfer.errors import ModelError
 from sparkinfer.models.manifest import copy_sealed
@@ -20,7 +20,7 @@ FORMAT = 1
 def save(job: Job, folder: Path, always_weights: bool) -> None:
     """A Hub model is saved as its name and commit, unless `always_weights`. Any other brings its weights."""
     saved = {"format": FORMAT, **job.info()}
-    del saved["backend"]  # The next machine chooses again.
+    del saved["backend"], saved["backend_reason"]  # The next machine chooses again.
     folder.mkdir(parents=True, exist_ok=True)
     if job.files and (always_weights or not job.on_hub):
         copy_sealed(job.files["model"].local(), folder / SAVED_MODEL)

@@ -31,7 +31,7 @@ def task_placement(device: Device) -> Placement:
         share = min(float(context.getLocalProperty("spark.task.resource.gpu.amount") or 1), 1.0)
     else:
         visible = visible_gpus()
-        first = _seat()[0] if visible > 1 and context else 0
+        first = _worker_slot()[0] if visible > 1 and context else 0
         gpus = [(first + i) % visible for i in range(visible)]
         # With no assignment, every task that the node's cores allow may be on the cards at once.
         share = min(visible * threads / (os.cpu_count() or 1), 1.0) if context else 1.0
@@ -87,7 +87,7 @@ def _torch_can_use_gpus() -> bool:
 
 
 @cache
-def _seat() -> tuple[int, BaseFileLock]:
+def _worker_slot() -> tuple[int, BaseFileLock]:
     """The lowest number that no other worker on this node holds, and the lock that holds it until this one ends."""
     for number in count():
         lock = FileLock(node_folder() / f"seat-{number}.lock", thread_local=False)

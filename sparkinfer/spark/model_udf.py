@@ -14,21 +14,21 @@ from sparkinfer.runner.job import Job
 from sparkinfer.runner.rows import result_type
 from sparkinfer.runner.runner import Runner, check_columns
 from sparkinfer.spark.devices import task_placement
-from sparkinfer.spark.link import Link
+from sparkinfer.spark.driver_channel import DriverChannel
 from sparkinfer.spark.udf import ARROW_UDF, Batches, ModelUdf, wrap
 
 _STRINGS, _BINARIES = (pa.string(), pa.large_string()), (pa.binary(), pa.large_binary())
 
 
 def as_udf(job: Job) -> ModelUdf:
-    task, link = job.task(), Link(job.files)
+    task, channel = job.task(), DriverChannel(job.files)
 
     def prepare(columns: list[Column], names: list[str]) -> list[Column]:
         check_columns(task, len(columns))
         return columns if ARROW_UDF or task.binary else list(map(_as_bytes, columns, names))
 
     kind = result_type(task, job.options.on_error)
-    return wrap(task.name, kind, partial(_run, job, link), prepare, model_info=job.info(), link=link, job=job)
+    return wrap(task.name, kind, partial(_run, job, channel), prepare, model_info=job.info(), channel=channel, job=job)
 
 
 def job_of(udf: ModelUdf) -> Job:
@@ -51,8 +51,8 @@ def _wrong_type(name: str, found: object, wanted: str) -> str:
     return f"The column `{name}` is {found}, and this model reads {wanted}. Cast it, or pass another column."
 
 
-def _run(job: Job, link: Link, batches: Batches, names: Sequence[str]) -> Iterator[pa.Array]:
-    runner = Runner(replace(job, files=link.open()), task_placement(job.device))
+def _run(job: Job, channel: DriverChannel, batches: Batches, names: Sequence[str]) -> Iterator[pa.Array]:
+    runner = Runner(replace(job, files=channel.open()), task_placement(job.device))
     binary = runner.task.binary
     accepted = _BINARIES if binary or (names and not ARROW_UDF) else _STRINGS
     for batch in batches:
@@ -61,7 +61,7 @@ def _run(job: Job, link: Link, batches: Batches, names: Sequence[str]) -> Iterat
                 name = names[i] if names else f"argument {i + 1}"
                 raise OptionError(_wrong_type(name, column.type, "binary" if binary else "string"))
         results = runner.run(*(_values(column, binary) for column in batch))
-        link.add(runner.counters)
+        channel.add(runner.counters)
         runner.counters = Counters()
         yield results
 

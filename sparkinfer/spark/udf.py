@@ -12,7 +12,7 @@ from pyspark.sql.pandas.types import from_arrow_type, to_arrow_type
 from pyspark.sql.types import DataType
 
 from sparkinfer.errors import OptionError
-from sparkinfer.spark.link import Link
+from sparkinfer.spark.driver_channel import DriverChannel
 
 Batches = Iterator[Sequence[pa.Array]]
 Compute = Callable[[Batches, Sequence[str]], Iterator[pa.Array]]
@@ -27,7 +27,7 @@ class ModelUdf(Protocol):
 
     model_info: dict[str, Any]
     returnType: DataType
-    link: Link
+    channel: DriverChannel
 
     def __call__(self, *columns: Column | str) -> Column: ...
 

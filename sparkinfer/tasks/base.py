@@ -11,8 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from sparkinfer.errors import ModelError, OptionError, RowError
-from sparkinfer.models.card import Head, Template
+from sparkinfer.models.outputs import Output
 from sparkinfer.models.prepared import Model
+from sparkinfer.models.spec import Template
 from sparkinfer.options import CommonOptions, LongText, OnError, Options
 from sparkinfer.sequences import Array, Sequences
 from sparkinfer.tasks.windows import Windows, all_windows, truncated
@@ -50,7 +51,8 @@ class Task(ABC, Generic[State]):
     """Built on the driver, where it checks its arguments, and again on each worker."""
 
     name: ClassVar[str]
-    head: ClassVar[Head]
+    output: ClassVar[Output | None]
+    """What it needs of the model. None if only the tokenizer."""
     keywords: ClassVar[type] = CommonOptions
     default_long_text: ClassVar[LongText] = "window"
     default_on_error: ClassVar[OnError] = "raise"
@@ -68,19 +70,19 @@ class Task(ABC, Generic[State]):
 
     def __init__(self, model: Model, options: Options) -> None:
         self.model = model
-        self.card = model.card
+        self.spec = model.spec
         self.long_text = options.long_text or self.default_long_text
-        self.window = options.max_length or self.card.window
+        self.window = options.max_length or self.spec.window
         self.settings: dict[str, Any] = {}
         """What the backend needs to know besides the model, as JSON."""
         self.settled: dict[str, Any] = {}
         """Arguments that the driver worked out for itself, and that the workers must take as given."""
-        if self.card.max_positions and self.window > self.card.max_positions:
+        if self.spec.max_positions and self.window > self.spec.max_positions:
             raise OptionError(
-                f"max_length={self.window} is more than this model's {self.card.max_positions} positions. "
+                f"max_length={self.window} is more than this model's {self.spec.max_positions} positions. "
                 "Leave it out: long_text decides what happens to longer texts."
             )
-        self.room(self.card.tokenizer.single)
+        self.room(self.spec.tokenizer.single)
 
     @abstractmethod
     def encode(self, columns: Columns) -> Encoded[State]:
@@ -88,7 +90,7 @@ class Task(ABC, Generic[State]):
 
     @abstractmethod
     def decode(self, encoded: Encoded[State], outputs: Array) -> pa.Array:
-        """One value a row. `outputs` has an item for each sequence or, from a token head, each token."""
+        """One value a row. `outputs` has an item for each sequence or, where the output is per token, each token."""
 
     def follow_up(self, encoded: Encoded[State], outputs: Array) -> Encoded[State] | None:
         """More to compute for the same rows, in the light of these outputs. `decode` comes when there is none."""
@@ -96,7 +98,7 @@ class Task(ABC, Generic[State]):
 
     def refuse_mistakes(self) -> None:
         """Refuses what would run, but cannot be what the caller means. A saved job is not asked, so it always opens."""
-        if self.long_text == "truncate" and self.card.tokenizer.truncates_left and self.truncates_only_right:
+        if self.long_text == "truncate" and self.spec.tokenizer.truncates_left and self.truncates_only_right:
             raise OptionError(
                 f"This tokenizer has truncation_side='left', and {self.name} can cut only a text's end. "
                 "Leave long_text out, and nothing is cut."
@@ -116,8 +118,8 @@ class Task(ABC, Generic[State]):
     @property
     def unknown_id(self) -> int | None:
         """GPT-2 has no unknown token, and names its end token as that."""
-        unknown = self.card.tokenizer.unknown_id
-        return None if unknown == self.card.config.get("eos_token_id") else unknown
+        unknown = self.spec.tokenizer.unknown_id
+        return None if unknown == self.spec.config.get("eos_token_id") else unknown
 
     def text_columns(self, columns: Columns) -> Columns:
         """The columns in which blank text gives the blank result."""
@@ -129,12 +131,12 @@ class Task(ABC, Generic[State]):
 
     @property
     def pair_template(self) -> Template:
-        if self.card.tokenizer.pair is None:
+        if self.spec.tokenizer.pair is None:
             raise ModelError("This model's tokenizer does not take pairs of texts. Choose another model.")
-        return self.card.tokenizer.pair
+        return self.spec.tokenizer.pair
 
     def require_offsets(self) -> None:
-        if self.card.tokenizer.kind != "tokenizers":
+        if self.spec.tokenizer.kind != "tokenizers":
             raise ModelError(
                 f"This model's tokenizer gives no character offsets, which {self.name} needs. "
                 "Choose a model that has a tokenizer.json."
@@ -154,7 +156,7 @@ class Task(ABC, Generic[State]):
         """All of each row or, if `long_text` does not ask for that, the part that the tokenizer would keep."""
         if self.long_text == "window":
             return all_windows(tokens, room)
-        return truncated(tokens, room, self.card.tokenizer.truncates_left)
+        return truncated(tokens, room, self.spec.tokenizer.truncates_left)
 
     def cut_rows(self, lengths: Array, room: int | Array) -> Array:
         """Applies `long_text` to rows of these lengths: which of them are to be truncated."""

@@ -5,10 +5,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from sparkinfer.models.card import Chat
 from sparkinfer.models.chat import render_chat
 from sparkinfer.models.literal_tokenizer import LiteralTokenizer
 from sparkinfer.models.prepared import Model
+from sparkinfer.models.spec import Chat
 from sparkinfer.models.tokenizer import FastTokenizer
 from sparkinfer.sequences import Sequences
 from sparkinfer.tasks.base import Refusal
@@ -16,7 +16,7 @@ from sparkinfer.tasks.base import Refusal
 
 def current_chat(model: Model, system: str = "") -> Chat | None:
     """The model's chat as its template writes it today. Only the driver asks, and hands the answer on."""
-    chat = model.card.chat
+    chat = model.spec.chat
     if chat is None or not (chat.dated or system):
         return chat
     from sparkinfer.models.loading import load_auto_tokenizer  # Imports transformers, which takes seconds.
@@ -29,10 +29,10 @@ class ChatEncoder:
 
     def __init__(self, model: Model, chat: Chat) -> None:
         self._model, self._chat = model, chat
-        card = model.card.tokenizer
+        spec = model.spec.tokenizer
         # The unknown token also stands for characters that the model lacks, which are no reason to refuse a row.
-        unknown = {card.unknown_id} if card.kind != "tokenizers" else set()
-        self._control_ids = np.array(list(set(card.control_tokens.values()) - unknown), np.int64)
+        unknown = {spec.unknown_id} if spec.kind != "tokenizers" else set()
+        self._control_ids = np.array(list(set(spec.control_tokens.values()) - unknown), np.int64)
         frame = model.tokenizer.encode([chat.before, chat.after])
         self.opening, self.closing = frame.lengths.tolist()
         """The template's tokens before a text, and after it."""
@@ -61,4 +61,4 @@ class ChatEncoder:
 def _literal_tokenizer(model: Model) -> LiteralTokenizer | None:
     if not isinstance(model.tokenizer, FastTokenizer):
         return None
-    return LiteralTokenizer(model.tokenizer.backend, model.card.tokenizer.control_tokens)
+    return LiteralTokenizer(model.tokenizer.backend, model.spec.tokenizer.control_tokens)

@@ -15,7 +15,7 @@ _Chunks = list[list[tuple[str, int, int]]]
 
 class Chunking(Task[_Chunks]):
     name = "chunk"
-    head = "tokenizer"
+    output = None
     result_type = pa.list_(pa.struct([("text", pa.string()), ("start", pa.int32()), ("end", pa.int32())]))
     blank = ()
 
@@ -23,14 +23,14 @@ class Chunking(Task[_Chunks]):
         super().__init__(model, options)
         check_positive(max_tokens=max_tokens)
         self.window = max_tokens or self.window
-        self.prompt = self.card.pooling.default_prompt if self.card.pooling else ""
-        room = self.room(self.card.tokenizer.single, len(model.tokenizer.encode([self.prompt]).ids))
+        self.prompt = self.spec.pooling.default_prompt if self.spec.pooling else ""
+        room = self.room(self.spec.tokenizer.single, len(model.tokenizer.encode([self.prompt]).ids))
         if type(overlap) is not int or not 0 <= overlap <= room * 3 // 4:
             raise OptionError(f"overlap must be from 0 to {room * 3 // 4} tokens here, not {overlap!r}.")
         self.overlap = overlap
 
     def encode(self, columns: Columns) -> Encoded[_Chunks]:
-        room = self.room(self.card.tokenizer.single)
+        room = self.room(self.spec.tokenizer.single)
         chunks = [
             [(text[a:b], a, b) for a, b in Cutter(self.model.tokenizer, text, room, self.prompt).pack(self.overlap)]
             for text in columns[0]

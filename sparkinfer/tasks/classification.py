@@ -5,6 +5,7 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
+from sparkinfer.models.outputs import Output
 from sparkinfer.models.prepared import Model
 from sparkinfer.options import Options, check_positive, check_value
 from sparkinfer.sequences import Array
@@ -20,7 +21,7 @@ class Classification(Task[Array]):
     """The state is each window's weight."""
 
     name = "classification"
-    head = "sequence"
+    output = Output.SEQUENCE_LOGITS
     truncates_only_right = False
 
     def __init__(
@@ -29,17 +30,17 @@ class Classification(Task[Array]):
         super().__init__(model, options)
         check_positive(top_k=top_k)
         self.top_k = top_k
-        self.labels = np.array(self.card.labels, object)
+        self.labels = np.array(self.spec.labels, object)
         check_value("function_to_apply", function_to_apply, Function | None)
         self.function = function_to_apply or self._own_function()
         self.result_type = pa.struct([*_SCORED, ("scores", pa.list_(_SCORED))]) if top_k else _SCORED
-        if self.card.tokenizer.pair:
+        if self.spec.tokenizer.pair:
             self.signatures = (("text",), ("text", "text_pair"))
 
     def encode(self, columns: Columns) -> Encoded[Array]:
         if len(columns) == 2:
             return self._encode_pairs(columns)
-        template = self.card.tokenizer.single
+        template = self.spec.tokenizer.single
         tokens, room = self.model.tokenizer.encode(columns[0]), self.room(template)
         cut = self.cut_rows(tokens.lengths, room)
         windows = self.windows(tokens, room)
@@ -53,7 +54,7 @@ class Classification(Task[Array]):
         if self.long_text == "window":
             left, right, cut = pair_windows(first, second, room)
         else:
-            left, right = truncated_pairs(first, second, room, self.card.tokenizer.truncates_left)
+            left, right = truncated_pairs(first, second, room, self.spec.tokenizer.truncates_left)
         weights = np.where((first.lengths > second.lengths)[left.rows], left.lengths, right.lengths)
         return Encoded(assemble(template, left, right), left.rows, cut, weights)
 
@@ -89,7 +90,7 @@ class Classification(Task[Array]):
         return softmax(logits) if self.function == "softmax" else logits
 
     def _own_function(self) -> Function:
-        problem = self.card.config.get("problem_type")
+        problem = self.spec.config.get("problem_type")
         if problem == "regression":
             return "none"
         return "sigmoid" if problem == "multi_label_classification" or len(self.labels) == 1 else "softmax"

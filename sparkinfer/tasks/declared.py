@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sparkinfer.errors import ModelError
-from sparkinfer.models.card import Pooling
+from sparkinfer.models.spec import Pooling
 
 _T5_FAMILY = ("t5", "mt5", "umt5", "longt5")
 _T5_PREFIXES = {

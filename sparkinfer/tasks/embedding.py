@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from sparkinfer.errors import OptionError
-from sparkinfer.models.card import Chat, Template
+from sparkinfer.models.outputs import Output
 from sparkinfer.models.prepared import Model
+from sparkinfer.models.spec import Chat, Template
 from sparkinfer.options import Options, check_value
 from sparkinfer.sequences import Array
 from sparkinfer.tasks.base import Columns, Encoded, Task, list_array
@@ -23,7 +24,7 @@ class Embedding(Task[Array]):
     """The state is each window's weight."""
 
     name = "embedding"
-    head = "embedding"
+    output = Output.VECTOR
     default_long_text = "truncate"
     truncates_only_right = False
     result_type = pa.list_(pa.float32())
@@ -33,11 +34,11 @@ class Embedding(Task[Array]):
     ) -> None:
         super().__init__(model, options)
         check_value("prompt", prompt, str | None)
-        assert self.card.pooling is not None
-        self.pooling = self.card.pooling
+        assert self.spec.pooling is not None
+        self.pooling = self.spec.pooling
         self.is_undeclared = prompt is not None and prompt not in self.pooling.prompts
         self.prompt = self.pooling.default_prompt if prompt is None else self.pooling.prompts.get(prompt, prompt)
-        self.template, self.chat = self.card.tokenizer.single, None
+        self.template, self.chat = self.spec.tokenizer.single, None
         if chat := rendered_chat or current_chat(model, system=self.prompt):
             self.settled["rendered_chat"] = chat
             self.template, self.chat = Template([[], []]), ChatEncoder(model, chat)
@@ -47,7 +48,7 @@ class Embedding(Task[Array]):
             if self.prompt and not self.pooling.include_prompt:
                 self.settings["unpooled_tokens"] = len(self.template.specials[0]) + self.frame[0]
         self.room(self.template, sum(self.frame))
-        if self.long_text != "window" and self.card.tokenizer.truncates_left:
+        if self.long_text != "window" and self.spec.tokenizer.truncates_left:
             self.frame = 0, 0  # As in the reference, the prompt is the first to go.
 
     def refuse_mistakes(self) -> None:

@@ -6,19 +6,19 @@ from typing import Any
 import pyarrow as pa
 
 from sparkinfer.errors import OptionError
-from sparkinfer.models.card import Chat, Template
 from sparkinfer.models.prepared import Model
+from sparkinfer.models.spec import Chat, Template
 from sparkinfer.options import Options, check_value
 from sparkinfer.sequences import Array
 from sparkinfer.tasks.base import Columns, Encoded
 from sparkinfer.tasks.chat import ChatEncoder, current_chat
-from sparkinfer.tasks.generating import Generating
+from sparkinfer.tasks.text_output import TextOutputTask
 from sparkinfer.tasks.windows import framed, truncated
 
 _NEW_TOKENS = 256
 
 
-class Generation(Generating[None]):
+class Generation(TextOutputTask[None]):
     name = "generation"
     default_long_text = "truncate"
     truncates_only_right = False
@@ -36,25 +36,25 @@ class Generation(Generating[None]):
         check_value("chat", chat, bool | None)
         if self.long_text == "window":
             raise OptionError("A prompt cannot be cut into windows. Pass long_text='truncate' or 'error'.")
-        if chat and not self.card.chat:
+        if chat and not self.spec.chat:
             raise OptionError("This model's tokenizer has no chat template for a lone user message. Leave chat out.")
-        positions = self.card.max_positions or self.card.window
-        length = self.card.generation.get("max_new_tokens") or min(_NEW_TOKENS, positions // 2)
+        positions = self.spec.max_positions or self.spec.window
+        length = self.spec.generation.get("max_new_tokens") or min(_NEW_TOKENS, positions // 2)
         # Greedy unless the user says otherwise, so that a retried task gives the same rows.
         self.set_generation({"do_sample": False, "max_new_tokens": length}, generation)
-        if self.card.is_causal and self.card.max_positions:
+        if self.spec.is_causal and self.spec.max_positions:
             self.window = min(self.window, positions - self.settings["max_new_tokens"])
             if self.window < 1:
                 raise OptionError(f"max_new_tokens must leave room for a prompt in the model's {positions} positions.")
-        self.prefix = (self.card.config.get("prefix") or "") if prefix is None else prefix
-        self.template, self.chat = self.card.tokenizer.single, None
+        self.prefix = (self.spec.config.get("prefix") or "") if prefix is None else prefix
+        self.template, self.chat = self.spec.tokenizer.single, None
         self.frame = len(model.tokenizer.encode([self.prefix.rstrip(" ")]).ids), 0
         if chat is not False and (rendered_chat := rendered_chat or current_chat(model)):
             self.settled["rendered_chat"] = rendered_chat
             self.template, self.chat = Template([[], []]), ChatEncoder(model, rendered_chat)
             self.frame = self.chat.opening, self.chat.closing
         self.room(self.template, sum(self.frame))
-        self.keeps_end = self.card.tokenizer.truncates_left or (self.card.is_causal and not self.chat)
+        self.keeps_end = self.spec.tokenizer.truncates_left or (self.spec.is_causal and not self.chat)
 
     def encode(self, columns: Columns) -> Encoded[None]:
         texts = [self.prefix + text for text in columns[0]]

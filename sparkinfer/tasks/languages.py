@@ -10,7 +10,7 @@ import langcodes
 from langcodes.data_dicts import LANGUAGE_ALPHA3
 
 from sparkinfer.errors import OptionError
-from sparkinfer.models.card import Card, Template
+from sparkinfer.models.spec import ModelSpec, Template
 from sparkinfer.tasks.declared import declared_tasks
 
 # Standard forms that ISO lists apart from the two-letter code by which people ask for them.
@@ -53,29 +53,29 @@ class Directions:
         return self.routes[code]
 
 
-def directions(card: Card, target: str | None, prefix: str | None) -> Directions:
+def directions(spec: ModelSpec, target: str | None, prefix: str | None) -> Directions:
     """Refuses a target that the model lacks. A model with language tokens takes them beside a prefix."""
-    languages, single = card.languages, card.tokenizer.single
-    pairs = _task_pairs(card)
+    languages, single = spec.languages, spec.tokenizer.single
+    pairs = _task_pairs(spec)
     if languages.source_specials and (target or prefix is None):
         code = _require_target(target, languages.token_ids)
         setting = "decoder_start_token_id" if languages.target_starts_decoder else "forced_bos_token_id"
         routes = {source: Route(Template(ids), prefix or "") for source, ids in languages.source_specials.items()}
         return Directions(routes, {"forced_bos_token_id": None, setting: languages.token_ids[code]})
-    if card.config["model_type"] == "marian" and not pairs:
-        return _marian(card, target, prefix)
+    if spec.config["model_type"] == "marian" and not pairs:
+        return _marian(spec, target, prefix)
     if prefix is not None:
-        meant = [name for name, task in declared_tasks(card.config).items() if prefix and task.get("prefix") == prefix]
+        meant = [name for name, task in declared_tasks(spec.config).items() if prefix and task.get("prefix") == prefix]
         if target and meant and not find_code(target, [name.rpartition("_to_")[2] for name in meant]):
             raise OptionError(f"The prefix {prefix!r} asks this model for {meant[0]}, not for {target!r}.")
         return Directions({}, any_source=Route(single, prefix))
     if pairs:
         return _declared_pairs(pairs, single, target)
-    if declared := card.config.get("langs"):
+    if declared := spec.config.get("langs"):
         _require_target(target, declared[1:])
         return Directions({declared[0]: Route(single)})
-    if (card.config.get("prefix") or "").strip() and target is None:
-        return Directions({}, any_source=Route(single, card.config["prefix"]))
+    if (spec.config.get("prefix") or "").strip() and target is None:
+        return Directions({}, any_source=Route(single, spec.config["prefix"]))
     raise OptionError(f"This model does not say which languages it translates. {_PASS_PREFIX}")
 
 
@@ -88,8 +88,8 @@ def _declared_pairs(pairs: dict[tuple[str, str], dict[str, Any]], single: Templa
     return Directions(routes, next(iter(found.values())))
 
 
-def _marian(card: Card, target: str | None, prefix: str | None) -> Directions:
-    languages, template = card.languages, card.tokenizer.single
+def _marian(spec: ModelSpec, target: str | None, prefix: str | None) -> Directions:
+    languages, template = spec.languages, spec.tokenizer.single
     if languages.token_ids and (token := re.match(r">>(.+?)<<\s*", prefix or "")):
         if target and find_code(target, languages.token_ids) != token[1]:
             raise OptionError(f"The prefix {prefix!r} asks this model for {token[1]!r}, not for {target!r}.")
@@ -110,8 +110,8 @@ def _members(declared: str | None) -> list[str]:
     return codes if all(iso_code(c) and not c.isupper() and c not in _GROUPS for c in codes) else []
 
 
-def _task_pairs(card: Card) -> dict[tuple[str, str], dict[str, Any]]:
-    tasks = declared_tasks(card.config)
+def _task_pairs(spec: ModelSpec) -> dict[tuple[str, str], dict[str, Any]]:
+    tasks = declared_tasks(spec.config)
     return {(m[1], m[2]): tasks[name] for name in tasks if (m := re.fullmatch("translation_(.+)_to_(.+)", name))}
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparkinfer.errors import ModelError, OptionError
+from sparkinfer.models.outputs import Output
 from sparkinfer.models.prepared import Model
 from sparkinfer.options import Options, check_value, suggest
 from sparkinfer.sequences import Array, Sequences, ranges
@@ -60,7 +61,7 @@ class Entities(NamedTuple):
 
 class Ner(Task[_State]):
     name = "ner"
-    head = "token"
+    output = Output.TOKEN_LOGITS
     blank: object = ()
 
     def __init__(
@@ -74,12 +75,12 @@ class Ner(Task[_State]):
         self.longest_whole = options.max_length or _LONGEST_WHOLE
         # The field is in the type so that `redact` can tell, even from a column's name, that entities may be missing.
         self.result_type = pa.list_(pa.struct(_FIELDS + [("truncated", pa.bool_())] * (self.long_text == "truncate")))
-        self.tags = read_tags(self.card.labels)
+        self.tags = read_tags(self.spec.labels)
         groups = [tag.group for tag in self.tags]
         self.group_ids = np.array([groups.index(group) for group in groups])
         self.opens = np.array([aggregation == "none" or tag.opens for tag in self.tags])
         self.closes = np.array([tag.closes for tag in self.tags])
-        self.groups = np.array(self.card.labels if aggregation == "none" else groups, object)
+        self.groups = np.array(self.spec.labels if aggregation == "none" else groups, object)
 
     @cached_property
     def ignored(self) -> Array:
@@ -109,7 +110,7 @@ class Ner(Task[_State]):
             )
 
     def encode(self, columns: Columns) -> Encoded[_State]:
-        template, composed = self.card.tokenizer.single, Composed(columns[0])
+        template, composed = self.spec.tokenizer.single, Composed(columns[0])
         unwrapped, room = list(map(unwrap_names, composed.texts)), self.room(template)
         words = self._find_words(unwrapped)
         cut = self.cut_rows(words.tokens.lengths, room)

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparkinfer.errors import OptionError, RowError
+from sparkinfer.models.outputs import Output
 from sparkinfer.models.prepared import Model
 from sparkinfer.options import Options
 from sparkinfer.sequences import Array, Items
@@ -40,7 +41,7 @@ def spell_schema(result_type: pa.DataType) -> str:
 
 class Pipeline(Task[None]):
     name = "pipeline"
-    head = "pipeline"
+    output = Output.OBJECTS
 
     def __init__(
         self,
@@ -59,17 +60,17 @@ class Pipeline(Task[None]):
                 "output, such as 'array<struct<label string, score float>>'."
             )
         self.result_type = pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(schema)))[0].type if schema else _SCHEMAS[task]
-        self.binary = self.card.medium != "text"
-        self.signatures = ((self.card.medium,),)
+        self.binary = self.spec.medium != "text"
+        self.signatures = ((self.spec.medium,),)
         parameters = dict(parameters or {})
-        self.settings = {"task": task, "parameters": parameters}
+        self.settings = parameters
         self.samples = any(given.get("do_sample") for given in (parameters, parameters.get("generate_kwargs") or {}))
 
     def known_good(self, width: int) -> Columns:
-        if self.card.medium == "text":
-            masked = self.settings["task"] == "fill-mask"
-            return [[f"a {self.card.tokenizer.mask_token}" if masked else "a"]]
-        return [[_BLACK_IMAGE if self.card.medium == "image" else _silence()]]
+        if self.spec.medium == "text":
+            masked = self.spec.pipeline == "fill-mask"
+            return [[f"a {self.spec.tokenizer.mask_token}" if masked else "a"]]
+        return [[_BLACK_IMAGE if self.spec.medium == "image" else _silence()]]
 
     def encode(self, columns: Columns) -> Encoded[None]:
         values = list(columns[0])

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.lib.stride_tricks import sliding_window_view
 
+from sparkinfer.models.outputs import Output
 from sparkinfer.models.prepared import Model
 from sparkinfer.options import Options, check_positive, check_value
 from sparkinfer.sequences import Array, ranges
@@ -31,7 +32,7 @@ class _State:
 
 class QuestionAnswering(Task[_State]):
     name = "question_answering"
-    head = "span"
+    output = Output.SPAN_LOGITS
     signatures = (("question", "context"),)
     result_type = pa.struct(
         [("answer", pa.string()), ("score", pa.float32()), ("start", pa.int32()), ("end", pa.int32())]

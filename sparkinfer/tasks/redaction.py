@@ -10,6 +10,7 @@ import pyarrow as pa
 import regex
 
 from sparkinfer.errors import ModelError, OptionError
+from sparkinfer.models.outputs import Output
 from sparkinfer.models.prepared import NO_MODEL, Model
 from sparkinfer.options import Options
 from sparkinfer.sequences import Array, Sequences
@@ -39,7 +40,7 @@ class Redaction(Task[_State]):
     """`aggregation` and `ignore_labels` are there for a pipeline that has them."""
 
     name = "redaction"
-    head = "token"
+    output = Output.TOKEN_LOGITS
     model_is_optional = True
     default_on_error = "null"
     result_type = pa.string()

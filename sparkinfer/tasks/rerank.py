@@ -20,23 +20,23 @@ class Rerank(Classification):
     default_long_text = "truncate"
 
     def __init__(self, model: Model, options: Options) -> None:
-        config, file = model.card.config, model.folder / "config_sentence_transformers.json"
+        config, file = model.spec.config, model.folder / "config_sentence_transformers.json"
         declared = (
             read_json(file).get("activation_fn")
             or (config.get("sentence_transformers") or {}).get("activation_fn")
             or config.get("sbert_ce_default_activation_function")
             or "Sigmoid"
         ).rpartition(".")[2]
-        if len(model.card.labels) != 1 or declared not in _FUNCTIONS:
+        if len(model.spec.labels) != 1 or declared not in _FUNCTIONS:
             raise ModelError(
-                f"A reranker gives one score, raw or through a sigmoid. This model gives {len(model.card.labels)}, "
+                f"A reranker gives one score, raw or through a sigmoid. This model gives {len(model.spec.labels)}, "
                 f"through {declared}. Use classification_udf on the pair instead."
             )
         super().__init__(model, options, function_to_apply=_FUNCTIONS[declared])
         self.signatures = (("query", "document"),)
         self.result_type = pa.float32()
-        assert self.card.pooling is not None
-        self.declared = self.card.pooling
+        assert self.spec.pooling is not None
+        self.declared = self.spec.pooling
 
     def refuse_mistakes(self) -> None:
         refuse_unsupported(self.declared)

@@ -12,8 +12,8 @@ from sparkinfer.options import Options, check_value
 from sparkinfer.sequences import Array
 from sparkinfer.tasks.base import Columns, Encoded
 from sparkinfer.tasks.declared import declared_tasks
-from sparkinfer.tasks.generating import Generating
 from sparkinfer.tasks.pieces import Cutter
+from sparkinfer.tasks.text_output import TextOutputTask
 from sparkinfer.tasks.windows import framed, truncated
 
 _SHORTEST_SOURCE = 2
@@ -23,7 +23,7 @@ _Short = dict[int, str]
 """The rows that are their own summaries."""
 
 
-class Summarization(Generating[_Short]):
+class Summarization(TextOutputTask[_Short]):
     name = "summarization"
     truncates_only_right = False
 
@@ -31,8 +31,8 @@ class Summarization(Generating[_Short]):
         super().__init__(model, options)
         check_value("prefix", prefix, str | None)
         self.require_encoder_decoder()
-        declared = declared_tasks(self.card.config).get("summarization", {})
-        own = declared.pop("prefix", self.card.config.get("prefix") or "")
+        declared = declared_tasks(self.spec.config).get("summarization", {})
+        own = declared.pop("prefix", self.spec.config.get("prefix") or "")
         self.lacks_prefix = prefix is None and own is None
         self.prefix = (own or "") if prefix is None else prefix
         self.frame = len(model.tokenizer.encode([self.prefix.rstrip(" ")]).ids), 0
@@ -48,7 +48,7 @@ class Summarization(Generating[_Short]):
             )
 
     def encode(self, columns: Columns) -> Encoded[_Short]:
-        template, tokenizer = self.card.tokenizer.single, self.model.tokenizer
+        template, tokenizer = self.spec.tokenizer.single, self.model.tokenizer
         texts, room = columns[0], self.room(template)
         tokens, owners = tokenizer.encode([self.prefix + text for text in texts]), np.arange(len(texts))
         cut = self.cut_rows(tokens.lengths, room)
@@ -66,7 +66,7 @@ class Summarization(Generating[_Short]):
             cut[owners[tokens.lengths > room]] = True
         cut &= ~is_short
         asked = np.flatnonzero(~is_short[owners])
-        keep = partial(truncated, room=self.room(template, self.frame[0]), from_left=self.card.tokenizer.truncates_left)
+        keep = partial(truncated, room=self.room(template, self.frame[0]), from_left=self.spec.tokenizer.truncates_left)
         sequences, _ = framed(template, tokens.take(asked), self.frame, keep)
         short_rows = {row: columns[0][row].strip() for row in np.flatnonzero(is_short).tolist()}
         return Encoded(sequences, owners[asked], cut, short_rows)

@@ -15,7 +15,6 @@ from sparkinfer.models.tokenizer import UNKNOWN_CHARACTER
 from sparkinfer.options import Options, check_value
 from sparkinfer.sequences import Array, Sequences
 from sparkinfer.tasks.base import Columns, Encoded, Refusal
-from sparkinfer.tasks.generating import Generating
 from sparkinfer.tasks.languages import Route, directions, find_code, iso_code
 from sparkinfer.tasks.lines import Span
 from sparkinfer.tasks.rich_text.attempts import Result, translate
@@ -24,6 +23,7 @@ from sparkinfer.tasks.rich_text.marks import has_letter
 from sparkinfer.tasks.rich_text.sentence import Sentence
 from sparkinfer.tasks.rich_text.turns import Output, Turns
 from sparkinfer.tasks.rich_text.vocabulary import Vocabulary
+from sparkinfer.tasks.text_output import TextOutputTask
 
 if TYPE_CHECKING:
     from sparkinfer.tasks.rich_text.document import Document
@@ -50,7 +50,7 @@ class _State:
     pieces: list[_Piece]
 
 
-class Translation(Generating[_State]):
+class Translation(TextOutputTask[_State]):
     name = "translation"
 
     def __init__(
@@ -68,10 +68,10 @@ class Translation(Generating[_State]):
             check_value(name, value, str | None)
         self.require_encoder_decoder()
         self.terms = UserTerms(() if keep is None else keep)
-        self.vocabulary = Vocabulary(model.tokenizer, self.card.tokenizer)
-        self.directions = directions(self.card, target_lang, prefix)
+        self.vocabulary = Vocabulary(model.tokenizer, self.spec.tokenizer)
+        self.directions = directions(self.spec, target_lang, prefix)
         self.set_generation(self.directions.generation, generation)
-        self.target = target_lang or self.card.languages.target
+        self.target = target_lang or self.spec.languages.target
         self.joiner = "" if self.target and iso_code(self.target) in ("zh", "ja", "yue") else " "
         sources = list(self.directions.routes)
         if source_lang is None:
@@ -86,7 +86,7 @@ class Translation(Generating[_State]):
     def refuse_mistakes(self) -> None:
         super().refuse_mistakes()
         first_tokens = ("forced_bos_token_id", "decoder_start_token_id")
-        languages = self.card.languages
+        languages = self.spec.languages
         if languages.source_specials and not {*map(self.settings.get, first_tokens)} & {*languages.token_ids.values()}:
             raise OptionError("This model takes its target from a language token, not from prefix. Pass target_lang.")
         if self.directions.generation.get("forced_bos_token_id") not in (None, self.settings.get(first_tokens[0])):

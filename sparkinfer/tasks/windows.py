@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sparkinfer.models.card import Template
+from sparkinfer.models.spec import Template
 from sparkinfer.sequences import Array, Sequences, ranges
 
 

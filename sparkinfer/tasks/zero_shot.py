@@ -34,10 +34,10 @@ class ZeroShot(Classification):
             raise OptionError(f"labels must be a list of distinct names, such as ['sport', 'law'], not {labels!r}.")
         if "{}" not in str(hypothesis_template):
             raise OptionError(f"hypothesis_template needs {{}} where the label goes, as in {HYPOTHESIS!r}.")
-        entailments = [i for i, label in enumerate(self.card.labels) if label.lower().startswith("entail")]
+        entailments = [i for i, label in enumerate(self.spec.labels) if label.lower().startswith("entail")]
         if not entailments:
             raise ModelError(
-                f"This model's labels are {self.card.labels[:5]}, and none is 'entailment'. "
+                f"This model's labels are {self.spec.labels[:5]}, and none is 'entailment'. "
                 "Choose a model that was trained on natural language inference."
             )
         self.signatures = (("text",),)
@@ -57,7 +57,7 @@ class ZeroShot(Classification):
         rows, offsets, lengths = (x.repeat(len(hypotheses)) for x in (windows.rows, windows.offsets, windows.lengths))
         if self.long_text == "truncate":
             lengths = np.minimum(tokens.lengths[rows], self.room(self.pair_template) - hypotheses.lengths[which])
-            offsets = (tokens.lengths[rows] - lengths) * self.card.tokenizer.truncates_left
+            offsets = (tokens.lengths[rows] - lengths) * self.spec.tokenizer.truncates_left
         premises = Windows(tokens, rows, offsets, lengths)
         beside = Windows(hypotheses, which, np.zeros_like(which), hypotheses.lengths[which])
         return Encoded(assemble(self.pair_template, premises, beside), rows, cut, windows.lengths)

@@ -9,4 +9,4 @@ def metrics(udf: ModelUdf) -> Counters:
     """The counts of every finished task that ran `udf`. Print them, or log `.numbers()` to MLflow."""
     if not hasattr(udf, "model_info"):
         raise OptionError("metrics takes the UDF that a sparkinfer factory returned.")
-    return udf.link.total()
+    return udf.channel.total()

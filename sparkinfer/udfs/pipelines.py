@@ -12,9 +12,9 @@ from sparkinfer.options import CommonOptions, check_keywords, default
 from sparkinfer.runner.job import plan
 from sparkinfer.spark.model_udf import as_udf
 from sparkinfer.spark.udf import ModelUdf, arrow_type
-from sparkinfer.tasks.carried import carry
 from sparkinfer.tasks.catalogue import BY_PIPELINE
 from sparkinfer.tasks.pipeline import Pipeline, spell_schema
+from sparkinfer.tasks.pipeline_settings import carry
 
 
 def pipeline_udf(

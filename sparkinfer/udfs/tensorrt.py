@@ -8,17 +8,17 @@ from typing import Literal
 import pyarrow as pa
 from pyspark.sql.types import DataType
 
-from sparkinfer.backends.graph import USER_FILE
-from sparkinfer.backends.onnx.prepare import ENGINE_FILE, brought, is_onnx
+from sparkinfer.backends.compiled import USER_FILE
+from sparkinfer.backends.onnx.prepare import ENGINE_FILE, is_onnx, user_engine
 from sparkinfer.backends.tensorrt.engine import Engine
 from sparkinfer.errors import DeviceError, OptionError
 from sparkinfer.models.cache import Cache
 from sparkinfer.options import check_positive, check_value
 from sparkinfer.runner.counters import Counters
-from sparkinfer.runner.loaded import hold
+from sparkinfer.runner.loaded import get_or_load
 from sparkinfer.runner.tensors import EngineRunner, output_type
 from sparkinfer.spark.devices import task_placement
-from sparkinfer.spark.link import Link
+from sparkinfer.spark.driver_channel import DriverChannel
 from sparkinfer.spark.udf import Batches, ModelUdf, arrow_type, wrap
 
 
@@ -42,8 +42,8 @@ def tensorrt_udf(
     check_value("on_error", on_error, Literal["raise", "null"])
     if is_onnx(engine):
         raise OptionError(f"{engine} is an ONNX file. Make an engine of it with build_engine.")
-    entry = brought(engine, Cache(cache_dir))
-    link = Link({USER_FILE: entry})
+    entry = user_engine(engine, Cache(cache_dir))
+    channel = DriverChannel({USER_FILE: entry})
     if schema is not None:
         kind = arrow_type(schema)
     else:
@@ -56,14 +56,14 @@ def tensorrt_udf(
             ) from None
 
     def compute(batches: Batches, _: Sequence[str]) -> Iterator[pa.Array]:
-        file, gpu = link.open()[USER_FILE].path / ENGINE_FILE, task_placement(0).gpu or 0
+        file, gpu = channel.open()[USER_FILE].path / ENGINE_FILE, task_placement(0).gpu or 0
         for columns in batches:
             counters = Counters(backends={"tensorrt"}, devices={f"cuda:{gpu}"})
-            loaded = hold(entry.key, gpu, lambda: Engine(file, gpu))
+            loaded = get_or_load(entry.key, gpu, lambda: Engine(file, gpu))
             results = EngineRunner(loaded, kind, batch_size, on_error == "raise", counters).run(columns)
-            link.add(counters)
+            channel.add(counters)
             yield results
 
     options = {"batch_size": batch_size, "on_error": on_error}
     info = {"task": "tensorrt", "model": str(engine), "revision": None, "backend": "tensorrt", "options": options}
-    return wrap("tensorrt", kind, compute, lambda columns, _: columns, model_info=info, link=link)
+    return wrap("tensorrt", kind, compute, lambda columns, _: columns, model_info=info, channel=channel)

@@ -11,7 +11,7 @@ from pyspark.sql import functions
 
 from sparkinfer.cli import shared_disk
 from sparkinfer.cli.main import explain
-from sparkinfer.cli.places import _holds
+from sparkinfer.cli.paths import _holds
 from sparkinfer.cli.reading import Input, open_input
 from sparkinfer.cli.starting import session
 from sparkinfer.cli.writing import Destination, Output

@@ -15,7 +15,7 @@ import torch
 import transformers.modeling_utils  # noqa: F401  What it learns of the hardware on import, it keeps.
 from transformers.utils import import_utils
 
-from sparkinfer.backends.packed import graphs
+from sparkinfer.backends.packed import cuda_graphs
 from sparkinfer.runner.loaded import unload_all
 from tests.simulated_cuda.machine import Graph, Machine, Stream
 
@@ -71,7 +71,7 @@ def installed(capability=A100, memory=16 << 30):
 
 def _forget_the_hardware():
     unload_all()
-    graphs._capture_stream.cache_clear()
+    cuda_graphs._capture_stream.cache_clear()
     for name, function in vars(import_utils).items():
         if "cuda" in name and hasattr(function, "cache_clear"):
             function.cache_clear()

@@ -11,6 +11,7 @@ from ctranslate2.converters import transformers as converters
 from sparkinfer import deletion
 from sparkinfer.backends.ctranslate2.settings import LOADERS, REFUSAL_FILE
 from sparkinfer.models.loading import load_network
+from sparkinfer.models.outputs import Output
 from sparkinfer.models.prepared import Model
 
 _NORMALIZES_FIRST = ("mbart", "pegasus", "m2m_100")
@@ -21,11 +22,11 @@ _NORMALIZES_EMBEDDINGS = ("bart", "mbart")
 def convert(model: Model, target: Path) -> None:
     """Leaves in `target` the converted model, or else the reason why there is none."""
     found = set(deletion.names_in(target))
-    network = load_network(model.folder, "text", trust_remote_code=False, dtype=torch.float32)
+    network = load_network(model.folder, Output.GENERATED_TOKENS, trust_remote_code=False, dtype=torch.float32)
     # Long enough to reach the far buckets of T5's relative positions.
     source = model.tokenizer.encode(["The quick brown fox, 42 times."]).ids.tolist() * 30
-    source = source[: min(model.card.window - 1, 160)]
-    if model.card.is_causal:
+    source = source[: min(model.spec.window - 1, 160)]
+    if model.spec.is_causal:
         output, logits = source, network(input_ids=torch.tensor([source[:-1]])).logits
     else:
         output = [token % len(network.lm_head.weight) for token in source[:12]]
@@ -37,8 +38,8 @@ def convert(model: Model, target: Path) -> None:
         refusal = f"its converter failed ({type(error).__name__}: {error})"
     else:
         del network
-        runtime = ctranslate2.Generator if model.card.is_causal else ctranslate2.Translator
-        texts = [output] if model.card.is_causal else [source, output]
+        runtime = ctranslate2.Generator if model.spec.is_causal else ctranslate2.Translator
+        texts = [output] if model.spec.is_causal else [source, output]
         converted = runtime(str(target), compute_type="float32", intra_threads=1)
         (scored,) = converted.score_batch(*([list(map(str, ids))] for ids in texts))
         if torch.allclose(torch.tensor(scored.log_probs[: len(expected)]), expected, rtol=1e-3, atol=1e-3):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from sparkinfer.models.card import Card
+from sparkinfer.models.spec import ModelSpec
 from sparkinfer.options import SAMPLING_SETTINGS
 
 REFUSAL_FILE = "refused.txt"
@@ -35,10 +35,10 @@ CTranslate2 counts finished beams instead. Waiting for this many times the beam 
 _NEUTRAL_AT_ONE = {"repetition_penalty", "encoder_repetition_penalty", "num_beam_groups"}
 
 
-def obstacle(card: Card, settings: Mapping[str, Any], precision: str) -> str | None:
+def obstacle(spec: ModelSpec, settings: Mapping[str, Any], precision: str) -> str | None:
     """What CTranslate2 would do differently from `generate`."""
-    kind = card.config["model_type"]
-    if kind not in LOADERS or card.config.get("auto_map"):
+    kind = spec.config["model_type"]
+    if kind not in LOADERS or spec.config.get("auto_map"):
         return f"no conversion of the {kind} architecture is known to match"
     if precision == "float16" and LOADERS[kind] == "T5Loader":
         return "T5 overflows float16"
@@ -46,8 +46,8 @@ def obstacle(card: Card, settings: Mapping[str, Any], precision: str) -> str | N
         neutral = value == 1 if name in _NEUTRAL_AT_ONE else not value
         if not (neutral or name in _HONOURED or name in _WITHOUT_EFFECT):
             return f"{name}={value!r} has no exact counterpart"
-    if card.is_causal:
-        return _causal_obstacle(card, settings)
+    if spec.is_causal:
+        return _causal_obstacle(spec, settings)
     if settings.get("decoder_start_token_id") is None or settings.get("eos_token_id") is None:
         return "the model declares no start or end token"
     if settings.get("num_beams", 1) == 1:
@@ -58,17 +58,17 @@ def obstacle(card: Card, settings: Mapping[str, Any], precision: str) -> str | N
     # unless the token is one that the model never proposes.
     banning = [name for name in ("no_repeat_ngram_size", "suppress_tokens") if settings.get(name)]
     banning += ["a minimum length"] * bool(_min_new_tokens(settings))
-    banning += ["bad_words_ids"] * any(ids != [card.pad_id] for ids in settings.get("bad_words_ids") or [])
+    banning += ["bad_words_ids"] * any(ids != [spec.pad_id] for ids in settings.get("bad_words_ids") or [])
     if banning and not settings.get("renormalize_logits"):
         return f"with {banning[0]}, its beam search matches only under renormalize_logits=True"
     return None
 
 
-def _causal_obstacle(card: Card, settings: Mapping[str, Any]) -> str | None:
-    rope = card.config.get("rope_scaling") or card.config.get("rope_parameters") or {}
+def _causal_obstacle(spec: ModelSpec, settings: Mapping[str, Any]) -> str | None:
+    rope = spec.config.get("rope_scaling") or spec.config.get("rope_parameters") or {}
     if rope.get("rope_type", rope.get("type", "default")) not in ("default", "llama3"):
         return "this scaling of positions is not known to match"
-    if card.config.get("use_sliding_window") or card.config.get("quantization_config"):
+    if spec.config.get("use_sliding_window") or spec.config.get("quantization_config"):
         return "sliding windows and quantized weights are not known to match"
     if settings.get("eos_token_id") is None or settings.get("num_beams", 1) > 1:
         return "a causal model is known to match only when greedy, and with an end token"

@@ -1,72 +1,55 @@
-"""Runs an ONNX graph on ONNX Runtime."""
+"""What the backends that start from an ONNX graph prepare, and what ONNX Runtime runs."""
 
-from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar
 
-import numpy as np
+from sparkinfer.backends.base import Backend, LoadedModel, Order, Setup
+from sparkinfer.backends.compiled import USER_FILE
+from sparkinfer.backends.onnx import prepare
+from sparkinfer.backends.onnx.encoder import OnnxEncoder
+from sparkinfer.backends.reference import exact_backend
+from sparkinfer.errors import OptionError
+from sparkinfer.models.cache import Entry
+from sparkinfer.models.outputs import ENCODER_OUTPUTS
+from sparkinfer.options import Precision
 
-from sparkinfer.backends.base import Setup
-from sparkinfer.backends.graph import USER_FILE, Arrays, GraphBackend
-from sparkinfer.errors import DeviceError, EngineError
 
-MODEL_FILE = "model.onnx"
-_DTYPES = {"tensor(int64)": np.int64, "tensor(int32)": np.int32, "tensor(bool)": np.bool_}
+class FromOnnx(Backend):
+    outputs = ENCODER_OUTPUTS
+    automatic = False
+    builds_in_request = True
+    default_precision: ClassVar[Precision]
+
+    def prepare(self, order: Order) -> dict[str, Entry]:
+        options = order.options
+        if options.engine:
+            if options.precision != "auto":
+                raise OptionError("An engine has the precision that it was built with. Leave precision out.")
+            return {USER_FILE: prepare.user_engine(options.engine, order.cache)}
+        setup = Setup(order.model, self.precision(options.precision), built_for=order.request)
+        return {"onnx": prepare.exported(setup, order.model_key, order.cache)}
+
+    def float32_fallback(self, setup: Setup) -> tuple[Backend, Setup]:
+        return exact_backend(setup)
+
+    @classmethod
+    def precision(cls, asked: Precision) -> Precision:
+        """An export's precision is fixed on the driver, which does not know the workers' hardware."""
+        return cls.default_precision if asked in ("auto", "fast") else asked
 
 
-class OnnxBackend(GraphBackend):
+class Onnx(FromOnnx):
     name = "onnx"
+    default_precision = "float32"
+    requirements = ("onnx", "onnxruntime")
 
-    def __init__(self, setup: Setup) -> None:
-        brought = USER_FILE in setup.files
-        self._session = _open(setup, str(setup.files[USER_FILE if brought else "onnx"] / MODEL_FILE))
-        inputs = self._session.get_inputs()
-        if any(len(tensor.shape) != 2 for tensor in inputs):
-            raise EngineError("The ONNX file's inputs are not batches of token ids. Pass a text model's export.")
-        self._dtypes = {tensor.name: _DTYPES.get(tensor.type, np.float32) for tensor in inputs}
-        self._outputs = [tensor.name for tensor in self._session.get_outputs()]
-        rows, length = (size if isinstance(size, int) and size > 0 else None for size in inputs[0].shape)
-        card = setup.model.card
-        super().__init__(setup, list(self._dtypes), [(length or 1, length or card.max_positions or 1 << 20)])
-        self._fixed_rows = rows
-        self.precision = "as exported" if brought else setup.precision
-        self.max_tokens = 1024 * setup.placement.threads if setup.placement.gpu is None else 16384
-        self.max_rows = None if card.ignores_padding else 1
-        if brought:
-            self.check()
+    def runs_engine(self, file: str) -> bool:
+        return prepare.is_onnx(file)
 
-    def submit(self, feeds: Arrays) -> Callable[[], Arrays]:
-        count = len(next(iter(feeds.values())))
-        step = self._fixed_rows or count
-        parts = []
-        for start in range(0, count, step):
-            rows = np.minimum(np.arange(start, start + step), count - 1)
-            parts.append(self._session.run(None, {n: v[rows].astype(self._dtypes[n]) for n, v in feeds.items()}))
-        outputs = {name: np.concatenate([part[i] for part in parts])[:count] for i, name in enumerate(self._outputs)}
-        return lambda: outputs
+    def prepare(self, order: Order) -> dict[str, Entry]:
+        if order.options.precision == "bfloat16" and not order.options.engine:
+            raise OptionError("ONNX Runtime lacks most bfloat16 operators. Pass 'float16' or 'float32'.")
+        return super().prepare(order)
 
-    def close(self) -> None:
-        del self._session
-
-
-def _open(setup: Setup, file: str) -> Any:
-    try:
-        import onnxruntime
-    except ImportError as error:
-        raise DeviceError("ONNX Runtime is not installed. Install sparkinfer's `onnx` extra on every node.") from error
-    onnxruntime.disable_telemetry_events()
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = setup.placement.threads, 4
-    gpu = setup.placement.gpu
-    provider = "CPUExecutionProvider" if gpu is None else "CUDAExecutionProvider"
-    no_gpu = DeviceError("ONNX Runtime cannot use this task's GPU. Install onnxruntime-gpu, or pass device='cpu'.")
-    if provider not in onnxruntime.get_available_providers():
-        raise no_gpu
-    try:
-        session = onnxruntime.InferenceSession(
-            file, options, [provider], [{} if gpu is None else {"device_id": gpu, "use_tf32": 0}]
-        )
-    except Exception as error:
-        raise EngineError(f"ONNX Runtime cannot open the model. Check that the file is whole. {error}") from error
-    if provider not in session.get_providers():
-        raise no_gpu
-    return session
+    def load(self, setup: Setup) -> LoadedModel[Any]:
+        return OnnxEncoder(replace(setup, precision=self.precision(setup.precision)))

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 
 from sparkinfer.backends.base import Setup
-from sparkinfer.backends.graph import OUTPUT
-from sparkinfer.backends.onnx.backend import MODEL_FILE, OnnxBackend
+from sparkinfer.backends.compiled import OUTPUT
+from sparkinfer.backends.onnx.encoder import MODEL_FILE, OnnxEncoder
+from sparkinfer.backends.pooling import skipped_tokens
 from sparkinfer.backends.probe import probe_batch
-from sparkinfer.backends.transformers import PaddedNetwork
+from sparkinfer.backends.transformers.encoder import PaddedNetwork
 from sparkinfer.errors import EngineError
 from sparkinfer.models.loading import quiet
 
@@ -23,19 +24,21 @@ def export(setup: Setup, folder: Path) -> None:
     # ONNX Runtime has no bfloat16 on a CPU. The same trace is checked at float32, and the engine once built.
     checked = replace(setup, precision="float32") if setup.precision == "bfloat16" else setup
     _trace(checked, folder / MODEL_FILE)
-    OnnxBackend(replace(checked, files={"onnx": folder})).check()
+    OnnxEncoder(replace(checked, files={"onnx": folder})).check()
     if checked is not setup:
         _trace(setup, folder / MODEL_FILE)
 
 
 def _trace(setup: Setup, file: Path) -> None:
-    card = setup.model.card
-    network = PaddedNetwork(setup, getattr(torch, setup.precision), attn_implementation="eager").eval()
+    spec = setup.model.spec
+    assert setup.built_for is not None
+    network = PaddedNetwork(setup.model, getattr(torch, setup.precision), attn_implementation="eager").eval()
+    network.skip = skipped_tokens(setup.built_for)
     rows = probe_batch(setup.model, 7, pair=False).take(np.arange(2))
     # With padding in the example, transformers cannot leave the mask out of the trace.
-    inputs = {name: torch.from_numpy(values) for name, values in rows.padded(card.pad_id, 9).items()}
+    inputs = {name: torch.from_numpy(values) for name, values in rows.padded(spec.pad_id, 9).items()}
     axes = {name: {0: "batch", 1: "length"} for name in inputs}
-    axes[OUTPUT] = {0: "batch", 1: "length"} if card.per_token else {0: "batch"}
+    axes[OUTPUT] = {0: "batch", 1: "length"} if spec.per_token else {0: "batch"}
     try:
         with quiet(), torch.no_grad():
             torch.onnx.export(

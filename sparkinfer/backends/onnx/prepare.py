@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from sparkinfer.backends.base import Setup
-from sparkinfer.backends.onnx.backend import MODEL_FILE
+from sparkinfer.backends.onnx.encoder import MODEL_FILE
 from sparkinfer.errors import EngineError, OptionError
 from sparkinfer.models.cache import Cache, Entry, key_of, stamp
 from sparkinfer.models.filesystem import as_path
@@ -23,10 +23,11 @@ def exported(setup: Setup, model_key: str, cache: Cache) -> Entry:
 
         export(setup, folder)
 
-    return cache.get(key_of(f"{model_key}-onnx", setup.settings, setup.precision, version("torch")), write)
+    assert setup.built_for is not None
+    return cache.get(key_of(f"{model_key}-onnx", setup.built_for.settings, setup.precision, version("torch")), write)
 
 
-def brought(name: str | os.PathLike[str], cache: Cache) -> Entry:
+def user_engine(name: str | os.PathLike[str], cache: Cache) -> Entry:
     """A copy of the user's engine or ONNX file, so that it travels as a model does."""
     file = as_path(name)
     if not file.is_file() or not file.stat().st_size:

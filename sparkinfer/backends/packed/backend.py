@@ -1,99 +1,23 @@
-"""Feeds batches to the packed network."""
+"""What the packed backend runs."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from typing import Any
 
-import numpy as np
-import torch
-
-from sparkinfer.backends import cpu, probe
-from sparkinfer.backends.base import Setup
-from sparkinfer.backends.packed.attention import Layout, by_length
-from sparkinfer.backends.packed.families import FAMILIES
-from sparkinfer.backends.packed.graphs import Graphs
-from sparkinfer.backends.packed.int8 import BLOCK, Int8Linear, int8_is_fast
-from sparkinfer.backends.packed.linear import Linear, fastest_linear
-from sparkinfer.backends.packed.network import Network
-from sparkinfer.backends.torch_base import TorchBackend
-from sparkinfer.sequences import Array, Sequences
+from sparkinfer.backends.base import Backend, LoadedModel, Order, Setup, Unsupported
+from sparkinfer.backends.packed import families
+from sparkinfer.models.cache import Entry
+from sparkinfer.models.outputs import ENCODER_OUTPUTS
 
 
-class PackedEncoder(TorchBackend):
+class Packed(Backend):
     name = "packed"
-    pads = False
+    outputs = ENCODER_OUTPUTS
 
-    @torch.inference_mode()
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self._card = setup.model.card
-        self._family = FAMILIES[self._card.config["model_type"]]
-        self._graphs = None
-        if setup.precision == "fast" and not self.on_gpu and (quantized := self._in_int8(setup)):
-            self._network, self.precision, self.doubt = quantized, "int8", 0.15
-        else:
-            self._network = Network(setup, self.device, self.dtype, fastest_linear(self.device, self.dtype))
-        if self.on_gpu and self._network.attention is not by_length:
-            self._graphs = Graphs(self._network, self.device)
-        # The widest moment holds the input, the projections and the expanded layer, in torch's round blocks.
-        self.max_tokens = self.token_budget(16 * self._network.width * self.dtype.itemsize, most=65536)
-        self.max_rows = 32768  # CUDA's grids stop at 65,535 sequences.
-        if not self.on_gpu:
-            self.max_tokens //= 2  # With no padding, products of this size are at their full rate already.
+    def prepare(self, order: Order) -> dict[str, Entry]:
+        if reason := families.obstacle(order.model.spec):
+            raise Unsupported(reason)
+        return {}
 
-    @torch.inference_mode()
-    def start(self, batch: Sequences) -> Callable[[], Array]:
-        with torch.cuda.device(self.device) if self.on_gpu else nullcontext():
-            return self.download(self._run(self._network, batch))
+    def load(self, setup: Setup) -> LoadedModel[Any]:
+        from sparkinfer.backends.packed.encoder import PackedEncoder
 
-    def _run(self, network: Network, batch: Sequences) -> torch.Tensor:
-        wanted = len(batch.ids) if self._card.per_token else len(batch)
-        if not self.on_gpu:
-            batch = _rounded_up(batch)
-        tokens = self._token_rows(batch)
-        bounds = np.zeros(len(batch) + 1, np.int32)
-        batch.lengths.cumsum(out=bounds[1:])
-        outputs = self._graphs.run(tokens, bounds) if self._graphs else None
-        if outputs is None:
-            layout = Layout(self.upload(bounds), int(batch.lengths.max()), batch.lengths.tolist())
-            outputs = network(self.upload(tokens), layout)
-        return outputs[:wanted]
-
-    def _in_int8(self, setup: Setup) -> Network | None:
-        """The network in int8, if that is the quickest that this processor has and the model tolerates it."""
-        # A vector has no close call to redo. On a narrow model, or beside AMX, quantizing costs more than it saves.
-        narrow = self._card.config[self._family.width] < 768 and cpu.has_bfloat16()
-        if self._card.head == "embedding" or narrow or cpu.has_amx():
-            return None
-        if any(self._card.config[size] % BLOCK for size in (self._family.width, self._family.inner_width)):
-            return None
-        if not int8_is_fast():
-            return None
-        batch = probe.probe_batch(setup.model, setup.window, pair=False)
-        # Not probe.reference_outputs, which would prepack all the weights for these four sentences.
-        expected = self._run(Network(setup, self.device, torch.float32, Linear), batch).numpy()
-        network = Network(setup, self.device, torch.float32, Int8Linear)
-        tolerated = probe.distance(self._run(network, batch).numpy(), expected) <= probe.TOLERANCES["int8"]
-        return network if tolerated else None
-
-    def _token_rows(self, batch: Sequences) -> Array:
-        tokens = np.empty((5, len(batch.ids)), np.int32)
-        tokens[0] = batch.ids
-        tokens[1] = tokens[3] = batch.positions()
-        tokens[2] = 0 if batch.types is None else batch.types
-        tokens[4] = batch.lengths.repeat(batch.lengths) - tokens[3]
-        if self._family.positions_follow_padding:
-            # As in transformers, a literal "<pad>" in the text takes no position.
-            real = batch.ids != self._card.pad_id
-            counted = real.cumsum()
-            before = (counted - real)[batch.starts].repeat(batch.lengths)
-            tokens[1] = (counted - before) * real + self._card.pad_id
-        return tokens
-
-
-def _rounded_up(batch: Sequences) -> Sequences:
-    """oneDNN compiles its kernels for each count of tokens. A spare sequence keeps the counts few."""
-    spare = -len(batch.ids) % 8
-    if not spare:
-        return batch
-    types = None if batch.types is None else np.pad(batch.types, (0, spare))
-    return Sequences(np.pad(batch.ids, (0, spare)), np.append(batch.lengths, spare), types)
+        return PackedEncoder(setup)

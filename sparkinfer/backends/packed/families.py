@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from sparkinfer.models.card import Card
+from sparkinfer.models.spec import ModelSpec
 
 ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "relu": "relu"}
 
@@ -63,9 +63,9 @@ FAMILIES = {
 }
 
 
-def obstacle(card: Card) -> str | None:
+def obstacle(spec: ModelSpec) -> str | None:
     """What in the model's configuration the packed encoder cannot honour."""
-    config = card.config
+    config = spec.config
     family = FAMILIES.get(config["model_type"])
     if family is None:
         return f"the packed encoder does not know the {config['model_type']} architecture"

@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from torch.nn.functional import embedding, layer_norm
 
 from sparkinfer.backends.base import Setup
-from sparkinfer.backends.packed.attention import Layout, choose_attention
 from sparkinfer.backends.packed.families import ACTIVATIONS, FAMILIES
-from sparkinfer.backends.packed.int8 import Int8Linear
-from sparkinfer.backends.packed.linear import Linear
-from sparkinfer.backends.packed.segments import choose_reduce
+from sparkinfer.backends.packed.layers.attention import Layout, choose_attention
+from sparkinfer.backends.packed.layers.int8 import Int8Linear
+from sparkinfer.backends.packed.layers.linear import Linear
+from sparkinfer.backends.packed.layers.segments import choose_reduce
+from sparkinfer.backends.packed.layers.weights import Weights
 from sparkinfer.backends.pooling import Pooler
-from sparkinfer.models.card import WEIGHTS_FILE
+from sparkinfer.models.outputs import Output
 
 Norm = tuple[Tensor, Tensor]
 
@@ -32,36 +32,6 @@ class _Layer:
     contract: Linear
 
 
-class _Weights:
-    def __init__(self, setup: Setup, device: torch.device, dtype: torch.dtype, linear: type[Linear]) -> None:
-        self._path, self._device, self._dtype = setup.model.folder / WEIGHTS_FILE, device, dtype
-        self._linear = linear
-
-    def read(self, name: str) -> Tensor:
-        # A mapping for each tensor, so that its pages leave this process once it has been converted.
-        with safe_open(self._path, "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-        return tensor
-
-    def place(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._device, self._dtype)
-
-    def norm(self, name: str, shift: Tensor | float = 0.0) -> Norm:
-        return self.place(self.read(f"{name}.weight").clone()), self.place(self.read(f"{name}.bias") + shift)
-
-    def linear(self, *names: str, activation: str = "none", shift: Tensor | None = None) -> Linear:
-        """The named layers as one product, for an input that is too large by `shift`."""
-        parts = [self.read(f"{name}.weight") for name in names]
-        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
-        bias = torch.cat([self.read(f"{name}.bias") for name in names])
-        if shift is not None:
-            bias -= weight @ shift
-        return self._linear(self.place(weight), self.place(bias), activation)
-
-    def product(self, name: str) -> Linear:
-        return self._linear(self.place(self.read(f"{name}.weight")), None)
-
-
 class Network:
     """The bias of each product that ends in a residual sum is moved into the norm before it.
 
@@ -70,10 +40,14 @@ class Network:
 
     def __init__(self, setup: Setup, device: torch.device, dtype: torch.dtype, linear: type[Linear]) -> None:
         """`linear` is for the layers. The head has a plain product."""
-        card = setup.model.card
-        family, config = FAMILIES[card.config["model_type"]], card.config
-        weights, head = (_Weights(setup, device, dtype, kind) for kind in (linear, Linear))
-        base = "" if card.head == "embedding" else f"{family.base}."
+        spec = setup.model.spec
+        family, config = FAMILIES[spec.config["model_type"]], spec.config
+        weights = Weights(setup.model, device, dtype, linear)
+
+        def read_norm(name: str, shift: Tensor | float = 0.0) -> Norm:
+            return weights.place(weights.read(f"{name}.weight").clone()), weights.place(weights.bias(name) + shift)
+
+        base = "" if spec.output is Output.VECTOR else f"{family.base}."
         self._dtype = dtype
         self._epsilon = config.get("layer_norm_eps", 1e-12) if family.base != "distilbert" else 1e-12
         self._heads = config[family.heads]
@@ -88,16 +62,18 @@ class Network:
         self.width = self._words.shape[1]
         self.attention = choose_attention(device, dtype, self.width // self._heads, quantized=linear is Int8Linear)
 
-        self._pooler = Pooler(setup).to(device) if card.head == "embedding" else None
-        if self._pooler and not self._pooler.reads_first_token_only:
+        self._pooler = Pooler(setup.model).to(device) if spec.output is Output.VECTOR else None
+        pooling = spec.pooling
+        self._pools_first = bool(self._pooler and pooling and pooling.modes == ["cls"] and pooling.include_prompt)
+        if self._pooler and not self._pools_first:
             self._reduce = choose_reduce(device)
         self._head: list[Linear] = []
-        if card.head == "sequence":
+        if spec.output is Output.SEQUENCE_LOGITS:
             dense, activation, out = family.sequence_head
-            self._head = [head.linear(dense, activation=activation), head.linear(out)]
-        elif card.per_token:
-            self._head = [head.linear("classifier" if card.head == "token" else "qa_outputs")]
-        first_only = card.head == "sequence" or bool(self._pooler and self._pooler.reads_first_token_only)
+            self._head = [weights.head(dense, activation=activation), weights.head(out)]
+        elif spec.per_token:
+            self._head = [weights.head("classifier" if spec.output is Output.TOKEN_LOGITS else "qa_outputs")]
+        first_only = spec.output is Output.SEQUENCE_LOGITS or self._pools_first
 
         self._layers = []
         norm = f"{base}embeddings.LayerNorm"
@@ -111,15 +87,15 @@ class Network:
                 _Layer(
                     first_query=weights.linear(projected.pop(0), shift=shift) if shortcut else None,
                     project=weights.linear(*projected, shift=shift),
-                    input_norm=weights.norm(norm, shift),
-                    attention_out=weights.product(at + family.attention_out),
-                    attention_norm=weights.norm(at + family.attention_norm, inner),
+                    input_norm=read_norm(norm, shift),
+                    attention_out=weights.residual_linear(at + family.attention_out),
+                    attention_norm=read_norm(at + family.attention_norm, inner),
                     expand=weights.linear(at + family.expand, activation=activation, shift=inner),
-                    contract=weights.product(at + family.contract),
+                    contract=weights.residual_linear(at + family.contract),
                 )
             )
             norm = at + family.output_norm
-        self._output_norm = weights.norm(norm)
+        self._output_norm = read_norm(norm)
 
     def __call__(self, tokens: Tensor, layout: Layout) -> Tensor:
         """The rows of `tokens`: id, position id, type id, place in the sequence, and tokens left in it."""
@@ -145,7 +121,7 @@ class Network:
         return layer_norm(x, (self.width,), *norm, self._epsilon)
 
     def _pool(self, pooler: Pooler, x: Tensor, tokens: Tensor, layout: Layout) -> Tensor:
-        if pooler.reads_first_token_only:
+        if self._pools_first:
             vectors: Tensor = pooler.finish(x.float())
             return vectors
-        return pooler.pool(x, tokens[3], tokens[4], lambda values, how: self._reduce(values, how, layout.bounds))
+        return pooler.pool(x, tokens[3], tokens[4], 0, lambda values, how: self._reduce(values, how, layout.bounds))

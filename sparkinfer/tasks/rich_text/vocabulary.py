@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import regex
 
-from sparkinfer.models.card import TokenizerCard
+from sparkinfer.models.spec import TokenizerSpec
 from sparkinfer.models.tokenizer import Tokenizer
 from sparkinfer.tasks.base import has_content
 from sparkinfer.tasks.rich_text.marks import CHARACTER, WORD_CHARACTER, Kind, Mark
@@ -22,9 +22,9 @@ _PLAINER = {**dict.fromkeys("´`ʼ’", "'"), **dict.fromkeys("‐‑", "-")}
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Tokenizer, card: TokenizerCard) -> None:
-        self._tokenizer, self._unknown = tokenizer, card.unknown_id
-        spellings = sorted(card.control_tokens, key=len, reverse=True)
+    def __init__(self, tokenizer: Tokenizer, spec: TokenizerSpec) -> None:
+        self._tokenizer, self._unknown = tokenizer, spec.unknown_id
+        spellings = sorted(spec.control_tokens, key=len, reverse=True)
         self._controls = regex.compile(r"\L<spellings>", spellings=spellings) if spellings else None
         self.lacks = lru_cache(1 << 16)(self._lacks)
         self.rarity = lru_cache(1 << 14)(self._rarity)

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from sparkinfer.backends.base import Setup
-from sparkinfer.backends.torch_base import TorchBackend
+from sparkinfer.backends.base import BatchLimits, Request, Setup
+from sparkinfer.backends.torch_model import TorchModel
 from sparkinfer.errors import DeviceError, RowError
 from sparkinfer.models.loading import load_pipeline, quiet
-from sparkinfer.sequences import Array, Items, Sequences
+from sparkinfer.sequences import Array, Items
 
 MOST_PIXELS = 80_000_000
 MOST_AUDIO_SECONDS = 4 * 3600
@@ -19,23 +19,24 @@ _BATCHED = ("fill-mask", "image-classification", "image-feature-extraction")
 """Other pipelines pad in ways that can change a row's answer."""
 
 
-class PipelineBackend(TorchBackend):
-    name = "pipeline"
+class TransformersPipeline(TorchModel[Items]):
+    backend = "transformers"
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        model, self._parameters = setup.model, setup.settings["parameters"]
-        self._medium = model.card.medium
-        self._pipeline = load_pipeline(
-            setup.settings["task"], model.folder, model.trust_remote_code, self.dtype, self.device
-        )
-        self.max_tokens = 512 if not self.on_gpu else 4096
-        self.max_rows = None if setup.settings["task"] in _BATCHED and model.card.ignores_padding else 1
+        model, task = setup.model, setup.model.spec.pipeline
+        assert task is not None
+        self._medium = model.spec.medium
+        self._pipeline = load_pipeline(task, model.folder, model.trust_remote_code, self.dtype, self.device)
+        batched = task in _BATCHED and model.spec.ignores_padding
+        self._limits = BatchLimits(4096 if self.on_gpu else 512, None if batched else 1)
 
-    def start(self, batch: Sequences) -> Callable[[], Array]:
-        assert isinstance(batch, Items)
+    def limits(self, request: Request) -> BatchLimits:
+        return self._limits
+
+    def start(self, batch: Items, request: Request) -> Callable[[], Array]:
         readers: dict[str, Callable[[Any], Any]] = {"text": str, "image": _read_image, "audio": self._read_audio}
-        inputs, parameters = list(map(readers[self._medium], batch.values)), self._parameters
+        inputs, parameters = list(map(readers[self._medium], batch.values)), request.settings
         if self._medium == "audio" and len(inputs[0]) > getattr(self._pipeline.feature_extractor, "n_samples", np.inf):
             parameters = {"return_timestamps": True, **parameters}  # Whisper needs this beyond 30 seconds.
         try:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sparkinfer.backends import cpu
-from sparkinfer.backends.packed.linear import ACTIVATE, Linear, fastest_linear, least_seconds
+from sparkinfer.backends.packed.layers.linear import ACTIVATE, Linear, fastest_linear, least_seconds
 
 BLOCK = 64
 """The channels of a norm's output that are rotated together. The other inputs are milder, and take half as many."""

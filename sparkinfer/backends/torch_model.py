@@ -7,15 +7,16 @@ from contextlib import suppress
 import torch
 
 from sparkinfer.backends import cpu
-from sparkinfer.backends.base import Backend, Setup
+from sparkinfer.backends.base import LoadedModel, Setup
 from sparkinfer.errors import DeviceError
-from sparkinfer.sequences import Array
+from sparkinfer.models.outputs import ENCODER_OUTPUTS, Output
+from sparkinfer.sequences import Array, BatchType
 
 _CPU_TOKENS = 1024
 """Larger batches fall out of a core's cache."""
 
 
-class TorchBackend(Backend):
+class TorchModel(LoadedModel[BatchType]):
     def __init__(self, setup: Setup) -> None:
         self.placement = setup.placement
         self.device = torch.device(setup.placement.device)
@@ -27,7 +28,7 @@ class TorchBackend(Backend):
         self.precision = self._choose_precision(setup)
         self.dtype: torch.dtype = getattr(torch, self.precision)
         if setup.precision == "fast" and self.precision == "bfloat16":
-            self.doubt = 0.06
+            self.close_call_margin = 0.06
         self.use_threads(setup.placement.threads)
 
     @property
@@ -78,9 +79,9 @@ class TorchBackend(Backend):
     def _choose_precision(self, setup: Setup) -> str:
         if setup.precision not in ("auto", "fast"):
             return setup.precision
-        if self.on_gpu and setup.model.card.head not in ("text", "pipeline"):
+        if self.on_gpu and setup.model.spec.output in ENCODER_OUTPUTS:
             return "float16"
-        if setup.precision == "auto" or (setup.model.card.head == "text" and not self.on_gpu):
+        if setup.precision == "auto" or (setup.model.spec.output is Output.GENERATED_TOKENS and not self.on_gpu):
             return "float32"
         # T5 overflows float16, and emulated bfloat16 is slower than float32.
         native = torch.cuda.get_device_capability(self.device)[0] >= 8 if self.on_gpu else cpu.has_bfloat16()

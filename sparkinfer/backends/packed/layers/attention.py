@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from sparkinfer.backends import cpu
-from sparkinfer.backends.packed.trial import passes_trial
+from sparkinfer.backends.packed.layers.trial import passes_trial
 
 
 @dataclass(frozen=True)

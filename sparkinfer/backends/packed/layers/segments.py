@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from sparkinfer.backends.packed.trial import passes_trial
+from sparkinfer.backends.packed.layers.trial import passes_trial
 
 SegmentReduce = Callable[[Tensor, str, Tensor], Tensor]
 """Takes (tokens, width) values, "sum" or "max", and a layout's bounds. Tokens past the last bound are left out."""

@@ -1,13 +1,14 @@
-"""Takes sequences through a backend, and recovers from the failures of a batch."""
+"""Takes sequences through a loaded model, and recovers from the failures of a batch."""
 
 import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from sparkinfer.backends.base import Backend
+from sparkinfer.backends.base import LoadedModel, Request
 from sparkinfer.errors import DeviceError, EngineError, ModelError, RowError
 from sparkinfer.runner.batching import batches
 from sparkinfer.runner.counters import Counters
@@ -27,12 +28,13 @@ class _Work:
 
 
 @dataclass
-class Computer:
-    backend: Backend
+class BatchExecutor:
+    model: LoadedModel[Any]
+    request: Request
     per_token: bool
     max_rows: int | None
     known_good: Callable[[], Sequences]
-    in_float32: Callable[[], "Computer"] | None
+    float32_fallback: Callable[[], "BatchExecutor"] | None
     """Where to redo the sequences that overflow a narrower precision, or are too close for it to call."""
     counters: Counters
 
@@ -54,21 +56,21 @@ class Computer:
                 return np.empty(0, object), work.failures
             if work.outputs.dtype != object and not np.isfinite(work.outputs).all():
                 self._redo_overflows(work, work.outputs)
-            if margins and self.backend.doubt:
-                self._redo(work, np.flatnonzero(~(margins(work.outputs) >= self.backend.doubt)))
+            if margins and self.model.close_call_margin:
+                self._redo(work, np.flatnonzero(~(margins(work.outputs) >= self.model.close_call_margin)))
             return work.outputs, work.failures
 
         return finish
 
     def _batches(self, work: _Work, chosen: Array) -> list[Array]:
-        backend = self.backend
-        max_rows = min(filter(None, (self.max_rows, backend.max_rows)), default=None)
-        return [chosen[b] for b in batches(work.sequences.lengths[chosen], backend.max_tokens, max_rows, backend.pads)]
+        limits = self.model.limits(self.request)
+        tokens, rows = _least(limits.tokens, self.model.tokens_that_fit), _least(limits.rows, self.max_rows)
+        return [chosen[batch] for batch in batches(work.sequences.lengths[chosen], tokens, rows, self.model.pads)]
 
     def _begin(self, work: _Work, batch: Array) -> _Begun:
         began = time.perf_counter()
         try:
-            return self.backend.start(work.sequences.take(batch)), time.perf_counter() - began
+            return self.model.start(work.sequences.take(batch), self.request), time.perf_counter() - began
         except Exception as error:
             return error.with_traceback(None), 0.0  # Its frames hold the batch's tensors.
 
@@ -82,7 +84,7 @@ class Computer:
             else:
                 lengths = work.sequences.lengths[batch]
                 tokens = int(lengths.sum())
-                padding = int(lengths[0]) * len(lengths) - tokens if self.backend.pads else 0
+                padding = int(lengths[0]) * len(lengths) - tokens if self.model.pads else 0
                 self.counters.count_batch(seconds + time.perf_counter() - began, tokens, padding)
                 self._store(work, batch, outputs)
                 return
@@ -91,13 +93,13 @@ class Computer:
     def _recover(self, work: _Work, batch: Array, error: Exception) -> None:
         out_of_memory = isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
         if out_of_memory:
-            self.backend.release_memory()
+            self.model.release_memory()
         elif isinstance(error, DeviceError | EngineError):
             raise error
         lengths = work.sequences.lengths[batch]
         if len(batch) == 1:
             # This raises if the fault is the model's or the device's, which must not pass for a row's.
-            filler = self.backend.start(self.known_good())()
+            filler = self.model.start(self.known_good(), self.request)()
             self._store(work, batch, filler[:1].repeat(lengths[0] if self.per_token else 1, axis=0))
             cause = f"A sequence of {lengths[0]} tokens does not fit in memory. Lower max_length."
             if not out_of_memory:
@@ -106,8 +108,8 @@ class Computer:
             return
         if out_of_memory:
             self.counters.memory_retries += 1
-            used = lengths.max() * len(lengths) if self.backend.pads else lengths.sum()
-            self.backend.max_tokens = max(min(self.backend.max_tokens, int(used) // 2), 1)
+            used = lengths.max() * len(lengths) if self.model.pads else lengths.sum()
+            self.model.tokens_that_fit = _least(self.model.tokens_that_fit, max(int(used) // 2, 1))
         for part in self._batches(work, batch) if out_of_memory else np.array_split(batch, 2):
             self._collect(work, part, self._begin(work, part))
 
@@ -121,16 +123,20 @@ class Computer:
         broken = ~np.isfinite(outputs).all(axis=1)
         outputs[broken] = 0
         chosen = np.flatnonzero(np.logical_or.reduceat(broken, work.sequences.starts) if self.per_token else broken)
-        if self.in_float32 is None:
-            if not np.isfinite(self.backend.start(self.known_good())()).all():
+        if self.float32_fallback is None:
+            if not np.isfinite(self.model.start(self.known_good(), self.request)()).all():
                 raise ModelError("The model gives NaN or infinity even for a known-good row. Check its weights.")
             work.failures |= dict.fromkeys(chosen.tolist(), "The model gave NaN or infinity.")
             return
         self._redo(work, chosen)
 
     def _redo(self, work: _Work, chosen: Array) -> None:
-        if not len(chosen) or self.in_float32 is None:
+        if not len(chosen) or self.float32_fallback is None:
             return
-        redone, failures = self.in_float32().start(work.sequences.take(chosen))()
+        redone, failures = self.float32_fallback().start(work.sequences.take(chosen))()
         self._store(work, chosen, redone)
         work.failures |= {int(chosen[i]): cause for i, cause in failures.items()}
+
+
+def _least(*limits: int | None) -> int | None:
+    return min(filter(None, limits), default=None)

@@ -8,30 +8,31 @@ import pyarrow as pa
 
 from sparkinfer.errors import ModelError, OptionError
 from sparkinfer.logs import warn_once
+from sparkinfer.models.outputs import Output
 from sparkinfer.options import SAMPLING_SETTINGS, GeneratingOptions, check_positive
 from sparkinfer.sequences import Array
 from sparkinfer.tasks.base import Encoded, State, Task
 
 
-class Generating(Task[State]):
-    head = "text"
+class TextOutputTask(Task[State]):
+    output = Output.GENERATED_TOKENS
     keywords = GeneratingOptions
     result_type = pa.string()
     blank = ""
 
     def require_encoder_decoder(self) -> None:
-        if self.card.is_causal:
+        if self.spec.is_causal:
             raise ModelError(f"{self.name} needs an encoder-decoder model. Prompt a causal one with generation_udf.")
 
     def set_generation(self, for_task: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
         """The model's settings, under those that it declares for this task, under the user's."""
         check_positive(num_beams=overrides.get("num_beams"), max_new_tokens=overrides.get("max_new_tokens"))
-        settings = {**self.card.generation, **for_task, **overrides, "num_return_sequences": 1}
+        settings = {**self.spec.generation, **for_task, **overrides, "num_return_sequences": 1}
         self.cleans_spaces: bool | None = settings.pop("clean_up_tokenization_spaces", None)
         # max_length counts the decoder's start token. 20 is generate's own default, which old checkpoints saved.
         total = settings.pop("max_length", None)
-        total = self.card.window if total in (None, 20) else total
-        positions = self.card.max_positions
+        total = self.spec.window if total in (None, 20) else total
+        positions = self.spec.max_positions
         settings.setdefault("max_new_tokens", min(total, positions or total) - 1)
         if positions and settings["max_new_tokens"] > positions:
             raise OptionError(f"max_new_tokens must be at most this model's {positions} positions.")
@@ -51,6 +52,6 @@ class Generating(Task[State]):
 
     def texts_of(self, outputs: Array, marks_unknown: bool = False) -> list[str]:
         # Not every tokenizer counts its language codes as special.
-        codes = set(self.card.languages.token_ids.values())
+        codes = set(self.spec.languages.token_ids.values())
         rows = [[i for i in ids if i not in codes] for ids in outputs]
         return self.model.tokenizer.decode(rows, marks_unknown, self.cleans_spaces)

@@ -5,13 +5,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-CARD_FILE = "sparkinfer.json"
+from sparkinfer.models.outputs import Output
+
+SPEC_FILE = "sparkinfer.json"
 WEIGHTS_FILE = "model.safetensors"
 DENSE_FILE = "dense.safetensors"
 
-Head = Literal["sequence", "token", "span", "embedding", "text", "tokenizer", "pipeline"]
-"""What a model is prepared to give: logits a sequence, label or answer logits a token, a vector a sequence,
-generated tokens, only its tokenizer's work, or whatever a transformers pipeline makes of it."""
 Medium = Literal["text", "image", "audio"]
 
 
@@ -45,7 +44,7 @@ class Template:
 
 
 @dataclass(frozen=True)
-class TokenizerCard:
+class TokenizerSpec:
     kind: Literal["tokenizers", "sentencepiece", "transformers"] = "transformers"
     single: Template = field(default_factory=lambda: Template([[], []]))
     pair: Template | None = None
@@ -104,17 +103,20 @@ class Pooling:
 
 
 @dataclass(frozen=True)
-class Card:
-    head: Head
+class ModelSpec:
+    output: Output | None
+    """None where only the tokenizer is prepared."""
     config: dict[str, Any]
     window: int
     """The tokens that a sequence holds by default."""
     max_positions: int | None
+    pipeline: str | None = None
+    """The task of the transformers pipeline that it was prepared for."""
     medium: Medium = "text"
     labels: list[str] = field(default_factory=list)
     pad_id: int = 0
     ignores_padding: bool = True
-    tokenizer: TokenizerCard = field(default_factory=TokenizerCard)
+    tokenizer: TokenizerSpec = field(default_factory=TokenizerSpec)
     generation: dict[str, Any] = field(default_factory=dict)
     chat: Chat | None = None
     languages: Languages = field(default_factory=Languages)
@@ -122,23 +124,26 @@ class Card:
 
     @property
     def is_causal(self) -> bool:
-        return self.head == "text" and not self.config.get("is_encoder_decoder")
+        return self.output is Output.GENERATED_TOKENS and not self.config.get("is_encoder_decoder")
 
     @property
     def per_token(self) -> bool:
-        return self.head in ("token", "span")
+        return self.output is not None and self.output.per_token
 
     def write(self, folder: Path) -> None:
-        (folder / CARD_FILE).write_text(json.dumps(asdict(self)), encoding="utf-8")
+        (folder / SPEC_FILE).write_text(
+            json.dumps({**asdict(self), "output": self.output and self.output.value}), encoding="utf-8"
+        )
 
     @classmethod
-    def read(cls, folder: Path) -> "Card":
-        card = json.loads((folder / CARD_FILE).read_bytes())
-        tokenizer = card["tokenizer"]
+    def read(cls, folder: Path) -> "ModelSpec":
+        spec = json.loads((folder / SPEC_FILE).read_bytes())
+        spec["output"] = spec["output"] and Output(spec["output"])
+        tokenizer = spec["tokenizer"]
         for name in ("single", "pair"):
             tokenizer[name] = tokenizer[name] and Template(**tokenizer[name])
-        card["tokenizer"] = TokenizerCard(**tokenizer)
-        card["languages"] = Languages(**card["languages"])
-        card["chat"] = card["chat"] and Chat(**card["chat"])
-        card["pooling"] = card["pooling"] and Pooling(**card["pooling"])
-        return cls(**card)
+        spec["tokenizer"] = TokenizerSpec(**tokenizer)
+        spec["languages"] = Languages(**spec["languages"])
+        spec["chat"] = spec["chat"] and Chat(**spec["chat"])
+        spec["pooling"] = spec["pooling"] and Pooling(**spec["pooling"])
+        return cls(**spec)

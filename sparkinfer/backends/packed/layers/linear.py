@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sparkinfer.backends.packed.trial import passes_trial
+from sparkinfer.backends.packed.layers.trial import passes_trial
 
 ACTIVATE: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,

@@ -8,9 +8,11 @@ from itertools import groupby
 import numpy as np
 
 from sparkinfer.backends import probe
-from sparkinfer.backends.base import Backend, Setup
+from sparkinfer.backends.base import LoadedModel, Request, Setup
+from sparkinfer.backends.reference import reference_outputs
 from sparkinfer.errors import EngineError
 from sparkinfer.logs import warn_once
+from sparkinfer.models.outputs import Output
 from sparkinfer.sequences import Array, Sequences
 
 Arrays = dict[str, Array]
@@ -30,10 +32,12 @@ _USER_TOLERANCE = 0.1
 """Wide enough for a graph that the user has quantized."""
 
 
-class GraphBackend(Backend):
+class CompiledEncoder(LoadedModel[Sequences]):
     def __init__(self, setup: Setup, inputs: Sequence[str], widths: Sequence[tuple[int, int]]) -> None:
         """`widths` are the ranges of sequence lengths that the graph takes."""
-        self._setup, self._card = setup, setup.model.card
+        self._setup, self._spec = setup, setup.model.spec
+        assert setup.built_for is not None
+        self._request = setup.built_for
         roles = ["input_ids"] if len(inputs) == 1 else [_ROLES.get(name.partition(":")[0], "") for name in inputs]
         if not all(roles) or "input_ids" not in roles:
             raise EngineError(
@@ -45,7 +49,7 @@ class GraphBackend(Backend):
         self._widths = widths
         self.max_length = max(high for _, high in widths)
         self._read: _Reader = lambda outputs, _: outputs[OUTPUT]
-        if not self._masked and any(low > self._card.tokenizer.single.size + 1 for low, _ in widths):
+        if not self._masked and any(low > self._spec.tokenizer.single.size + 1 for low, _ in widths):
             warn_once(
                 ("unmasked", setup.files[USER_FILE]),
                 "The engine has no attention_mask, so it reads its padding as text, and its answers for short "
@@ -59,16 +63,16 @@ class GraphBackend(Backend):
         """The narrowest input that holds `length` tokens."""
         return min(max(low, length) for low, high in self._widths if high >= length)
 
-    def start(self, batch: Sequences) -> Callable[[], Array]:
+    def start(self, batch: Sequences, request: Request) -> Callable[[], Array]:
         return partial(self._begin(batch), self._read)
 
     def check(self) -> None:
         """Refuses a graph that does not answer as the model does, and finds which output is the model's."""
         assert self.max_length is not None
-        window = min(self.max_length, self._card.window)
+        window = min(self.max_length, self._spec.window)
         batch = probe.probe_batch(self._setup.model, window, pair="token_type_ids" in self._roles.values())
         batch = batch if self._masked else self._with_padding_as_text(batch)
-        expected = probe.reference_outputs(self._setup, batch)
+        expected = reference_outputs(self._setup, batch, self._request)
         readers = self._readers(self.submit(self._feeds(batch.take(np.array([0])))[0])())
         collect = self._begin(batch)
         distances = [probe.distance(collect(reader), expected) for reader in readers]
@@ -82,7 +86,7 @@ class GraphBackend(Backend):
                 if USER_FILE in self._setup.files
                 else "Pass precision='float32', or backend='auto'."
             )
-            raise EngineError(f"On sample text, the {self.name} engine's outputs {found} the model's. {fix}")
+            raise EngineError(f"On sample text, the {self.backend} engine's outputs {found} the model's. {fix}")
         self._read = readers[distances.index(nearest)]
 
     def _begin(self, batch: Sequences) -> Callable[[_Reader], Array]:
@@ -97,14 +101,14 @@ class GraphBackend(Backend):
         def collect(read: _Reader) -> Array:
             finished[:] = finished or [wait() for wait, _ in begun]
             outputs = [(read(arrays, mask), mask) for arrays, (_, mask) in zip(finished, begun, strict=True)]
-            rows = [values[mask == 1] if self._card.per_token else values for values, mask in outputs]
+            rows = [values[mask == 1] if self._spec.per_token else values for values, mask in outputs]
             return np.concatenate(rows, dtype=np.float32)
 
         return collect
 
     def _feeds(self, batch: Sequences) -> tuple[Arrays, Array]:
         inputs = batch.padded(
-            self._card.pad_id, self.padded_width(batch) if self._masked else self.width(batch.lengths.max())
+            self._spec.pad_id, self.padded_width(batch) if self._masked else self.width(batch.lengths.max())
         )
         if "token_type_ids" not in inputs:
             inputs["token_type_ids"] = np.zeros_like(inputs["input_ids"])
@@ -118,7 +122,7 @@ class GraphBackend(Backend):
         return self.width(int(batch.lengths.max()))
 
     def _with_padding_as_text(self, batch: Sequences) -> Sequences:
-        rows = [ids + [self._card.pad_id] * (self.width(len(ids)) - len(ids)) for ids in batch.tolist()]
+        rows = [ids + [self._spec.pad_id] * (self.width(len(ids)) - len(ids)) for ids in batch.tolist()]
         return Sequences.of(rows)
 
     def _readers(self, outputs: Arrays) -> list[_Reader]:
@@ -127,11 +131,11 @@ class GraphBackend(Backend):
         def named(name: str) -> _Reader:
             return lambda arrays, _: arrays[name]
 
-        if self._card.head == "span" and {"start_logits", "end_logits"} <= outputs.keys():
+        if self._spec.output is Output.SPAN_LOGITS and {"start_logits", "end_logits"} <= outputs.keys():
             return [lambda arrays, _: np.stack([arrays["start_logits"], arrays["end_logits"]], axis=-1)]
-        readers = [named(name) for name, values in outputs.items() if values.ndim == 2 + self._card.per_token]
-        if self._card.head == "embedding":
-            width = self._card.config.get("hidden_size") or self._card.config.get("dim")
+        readers = [named(name) for name, values in outputs.items() if values.ndim == 2 + self._spec.per_token]
+        if self._spec.output is Output.VECTOR:
+            width = self._spec.config.get("hidden_size") or self._spec.config.get("dim")
             readers += [self._pooling(name) for name, v in outputs.items() if v.ndim == 3 and v.shape[2] == width]
         return readers
 
@@ -139,7 +143,7 @@ class GraphBackend(Backend):
         """For a graph that ends at the hidden states, as most published ONNX files do."""
         import torch
 
-        from sparkinfer.backends.pooling import Pooler
+        from sparkinfer.backends.pooling import Pooler, skipped_tokens
 
-        pooler = Pooler(self._setup).requires_grad_(False)
-        return lambda arrays, mask: pooler.forward(torch.from_numpy(arrays[name]), torch.from_numpy(mask)).numpy()
+        pooler, skip = Pooler(self._setup.model).requires_grad_(False), skipped_tokens(self._request)
+        return lambda arrays, mask: pooler.forward(torch.from_numpy(arrays[name]), torch.from_numpy(mask), skip).numpy()

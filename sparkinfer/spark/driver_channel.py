@@ -22,7 +22,7 @@ class _Sum(AccumulatorParam[Counters]):
         return value1 + value2
 
 
-class Link:
+class DriverChannel:
     def __init__(self, files: Mapping[str, Entry]) -> None:
         self._files = files
         self._accumulator: Any = None

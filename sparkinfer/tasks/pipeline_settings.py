@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sparkinfer.errors import OptionError
+from sparkinfer.models.outputs import Output
 from sparkinfer.options import CommonOptions, Default
 from sparkinfer.tasks.catalogue import TaskType
 
@@ -41,21 +42,21 @@ _ALWAYS: dict[str, tuple[object, ...]] = {
 def carry(task_type: TaskType, settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """`given`, with the pipeline's settings wherever the caller passed no value."""
     parameters = inspect.signature(task_type).parameters
-    if task_type.head == "pipeline":
+    if task_type.output is Output.OBJECTS:
         own = {name: value for name, value in settings.items() if value is not None}
         passed = {} if isinstance(given.get("parameters"), Default) else given.get("parameters") or {}
         return {**given, "parameters": own | dict(passed)} if own else dict(given)
     carried: dict[str, Any] = {}
-    takes_pairs = task_type.head == "sequence"
+    takes_pairs = task_type.output is Output.SEQUENCE_LOGITS
     for name, value in settings.items():
         name = _RENAMED.get(name, name)
         if name == "truncation" and value in (True, "longest_first", *["only_first"] * (not takes_pairs)):
             carried["long_text"] = "truncate"
-        elif name == "top_k" and task_type.head == "sequence":
+        elif name == "top_k" and task_type.output is Output.SEQUENCE_LOGITS:
             carried[name] = ALL_LABELS if value is None else value if value > 1 else None
-        elif value is None or name in _OURS_TO_DECIDE or task_type.head == "tokenizer":
+        elif value is None or name in _OURS_TO_DECIDE or task_type.output is None:
             continue
-        elif name == "max_length" and task_type.head == "text":
+        elif name == "max_length" and task_type.output is Output.GENERATED_TOKENS:
             carried.setdefault("max_new_tokens", value - 1)
         elif name in parameters or name in task_type.keywords.__annotations__:
             carried[name] = value

@@ -7,7 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from sparkinfer.backends.packed.attention import Layout
+from sparkinfer.backends.packed.layers.attention import Layout
 from sparkinfer.backends.packed.network import Network
 from sparkinfer.logs import warn_once
 from sparkinfer.sequences import Array
@@ -29,7 +29,7 @@ class _Graph:
     outputs: Tensor
 
 
-class Graphs:
+class CudaGraphs:
     """A graph freezes its shapes, so a batch is rounded up with empty sequences and tokens of no sequence."""
 
     def __init__(self, network: Network, device: torch.device) -> None:

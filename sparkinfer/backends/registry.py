@@ -1,0 +1,66 @@
+"""The backends, in the order in which they are tried."""
+
+from typing import Any, NamedTuple
+
+from sparkinfer.backends.base import Backend, LoadedModel, Order, Setup, Unsupported
+from sparkinfer.backends.ctranslate2.backend import CTranslate2
+from sparkinfer.backends.onnx.backend import Onnx
+from sparkinfer.backends.packed.backend import Packed
+from sparkinfer.backends.tensorrt.backend import TensorRT
+from sparkinfer.backends.transformers.backend import Transformers
+from sparkinfer.errors import DeviceError, OptionError
+from sparkinfer.logs import warn_once
+from sparkinfer.models.cache import Entry
+from sparkinfer.options import Options
+
+BACKENDS: dict[str, Backend] = {
+    backend.name: backend for backend in (Packed(), CTranslate2(), Transformers(), Onnx(), TensorRT())
+}
+_ON_TORCH = (Packed.name, Transformers.name)
+
+
+class Choice(NamedTuple):
+    backend: str
+    files: dict[str, Entry]
+    """What the backend needs besides the prepared model."""
+    reason: str | None
+    """Why the backends before it were passed over."""
+
+
+def choose(order: Order) -> Choice:
+    """The first backend that the options allow and that honours the whole order, prepared."""
+    output = order.model.spec.output
+    assert output is not None
+    reasons: list[str] = []
+    for backend in _allowed(order.options):
+        if output in backend.outputs:
+            try:
+                return Choice(backend.name, backend.prepare(order), "; ".join(reasons) or None)
+            except Unsupported as reason:
+                reasons.append(str(reason))
+    because = "; ".join(reasons) or f"it is not used for {output.value}"
+    name = _allowed(order.options)[0].name
+    raise OptionError(f"The {name} backend cannot run this model as asked, because {because}. Pass backend='auto'.")
+
+
+def load(backend: Backend, setup: Setup, required: bool) -> LoadedModel[Any]:
+    """`required` tells that the user named this backend, so that no other may stand in."""
+    try:
+        return backend.load(setup)
+    except DeviceError as error:
+        if required or not backend.may_give_way:
+            raise
+        warn_once(str(error), f"{error} Running the slower transformers model on {setup.placement.device}.")
+    return BACKENDS[Transformers.name].load(setup)
+
+
+def _allowed(options: Options) -> list[Backend]:
+    if options.backend == "auto":
+        named = [backend for backend in BACKENDS.values() if backend.automatic or options.engine]
+    else:
+        named = [BACKENDS[name] for name in (_ON_TORCH if options.backend == "torch" else [options.backend])]
+    if not options.engine:
+        return named
+    if able := [backend for backend in named if backend.runs_engine(options.engine)]:
+        return able[:1]
+    raise OptionError(f"backend={options.backend!r} cannot run {options.engine}. Leave backend out.")

@@ -1,0 +1,1 @@
+"""Any transformers model, for whatever no tuned backend can honour."""

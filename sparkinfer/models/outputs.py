@@ -1,0 +1,28 @@
+"""The kinds of output that a model is prepared to give."""
+
+from enum import Enum
+
+
+class Output(Enum):
+    """Each value names the kind in messages, and in a prepared model's spec."""
+
+    SEQUENCE_LOGITS = "sequence classification"
+    """A logit for each label, for each sequence."""
+    TOKEN_LOGITS = "token classification"
+    """A logit for each label, for each token."""
+    SPAN_LOGITS = "question answering"
+    """For each token, the logits that an answer starts and ends there."""
+    VECTOR = "embedding"
+    """One vector for each sequence."""
+    GENERATED_TOKENS = "text generation"
+    """A list of ids for each sequence, without the decoder's start token, and with the end token if it came."""
+    OBJECTS = "a pipeline"
+    """Python values for each input, as a transformers pipeline returns them."""
+
+    @property
+    def per_token(self) -> bool:
+        return self in (Output.TOKEN_LOGITS, Output.SPAN_LOGITS)
+
+
+ENCODER_OUTPUTS = frozenset({Output.SEQUENCE_LOGITS, Output.TOKEN_LOGITS, Output.SPAN_LOGITS, Output.VECTOR})
+"""Those that one pass over the tokens gives. They are float32."""

@@ -115,7 +115,7 @@ compare([measure("one partition", sample.coalesce(1)), measure("rebalance")])
 
 # MAGIC %md
 # MAGIC ## GPU sharing
-# MAGIC One core may tokenize more slowly than a GPU computes, so several tasks on a card can be faster than one.
+# MAGIC One core may tokenize more slowly than a GPU computes, so several tasks on a GPU can be faster than one.
 # MAGIC Each holds its own copy of the model: watch `peak_gpu_mb`.
 # MAGIC
 # MAGIC `tasks_per_gpu` needs Spark 4 (runtime 17.3 or later) and a cluster with workers. Elsewhere it warns

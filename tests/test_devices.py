@@ -64,7 +64,7 @@ def test_auto_warns_and_takes_the_cpu_when_its_gpu_has_no_driver(task, caplog):
     assert "Running on the CPU" in caplog.text
 
 
-def test_workers_with_no_assignment_spread_over_the_cards():
+def test_workers_with_no_assignment_spread_over_the_gpus():
     program = """
 from types import SimpleNamespace
 from sparkinfer.spark import devices

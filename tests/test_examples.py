@@ -217,7 +217,7 @@ def find_gpus(folder, nvidia_smi, visible=None):
         ("", []),
     ],
 )
-def test_discovery_gives_the_cards_that_cuda_can_see(tmp_path, visible, addresses):
+def test_discovery_gives_the_gpus_that_cuda_can_see(tmp_path, visible, addresses):
     found = find_gpus(tmp_path, r"printf '0\n1\n2\n3\n'", visible)
     assert json.loads(found.stdout) == {"name": "gpu", "addresses": addresses}
     assert local_indices(addresses, visible) == list(range(len(addresses)))
@@ -230,7 +230,7 @@ def test_discovery_fails_with_the_reason_when_the_driver_does(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "tasks"), [("gpu", 1), ("gpu-shared", 4)])
-def test_the_gpu_properties_leave_no_core_or_card_idle(name, tasks):
+def test_the_gpu_properties_leave_no_core_or_gpu_idle(name, tasks):
     conf = dict(re.findall(r"^spark\.(\S+) (\S+)$", (CONF / f"{name}.properties").read_text(), re.MULTILINE))
     assert int(conf["executor.cores"]) / int(conf["task.cpus"]) == tasks
     assert int(conf["executor.resource.gpu.amount"]) / float(conf["task.resource.gpu.amount"]) == tasks

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparkinfer.tasks.lines import find_wraps, unwrap
+from sparkinfer.tasks.line_wraps import find_wraps, unwrap
 
 
 @pytest.mark.parametrize("line_break", ["\n", "\r\n"])

@@ -16,11 +16,11 @@ from sparkinfer import OptionError, translation_udf
 from sparkinfer.ml import InferenceTransformer
 from sparkinfer.mlflow import log_model
 from sparkinfer.tasks.chunking import Chunking
-from sparkinfer.tasks.rich_text.attempts import translate
 from sparkinfer.tasks.rich_text.capitals import is_in_capitals
 from sparkinfer.tasks.rich_text.document import Document
-from sparkinfer.tasks.rich_text.sentence import Part, Sentence
-from sparkinfer.tasks.rich_text.turns import Output
+from sparkinfer.tasks.rich_text.marked_sentence import Part, Sentence
+from sparkinfer.tasks.rich_text.sentence_translation import translate
+from sparkinfer.tasks.rich_text.turns import Translated
 from sparkinfer.tasks.translation import Translation
 from tests.helpers import T5, generate, run, runner
 
@@ -193,9 +193,9 @@ def test_a_stack_trace_stays_as_it_is(french, trace):
 def test_an_invented_translation_of_a_fragment_is_tried_again_or_left_out(french, second, expected):
     turns = translate(*sentences(french, "<td>Free:</td>"), french.task.vocabulary)
     assert next(turns) == ["Free:"]
-    assert turns.send([Output("Article 5", False)]) == ["Free.", "Free!"]
+    assert turns.send([Translated("Article 5", False)]) == ["Free.", "Free!"]
     with pytest.raises(StopIteration) as finished:
-        turns.send([Output("TPMD, " * 9, False), Output(second, False)])
+        turns.send([Translated("TPMD, " * 9, False), Translated(second, False)])
     assert finished.value.value == (expected, False, True)
 
 
@@ -203,7 +203,7 @@ def test_an_ampersand_is_written_back_as_its_entity(french):
     turns = translate(*sentences(french, "Ask Smith &amp; Sons."), french.task.vocabulary)
     assert next(turns) == ["Ask Smith & Sons."]
     with pytest.raises(StopIteration) as finished:
-        turns.send([Output("Voir Smith & Fils.", False)])
+        turns.send([Translated("Voir Smith & Fils.", False)])
     assert finished.value.value.text == "Voir Smith &amp; Fils."
 
 
@@ -219,10 +219,10 @@ def test_a_sentence_in_a_script_that_the_model_lacks_is_reported(french):
 def test_a_stand_in_that_is_lost_doubled_or_out_of_order_brings_another_way(french, faulty):
     turns = translate(*sentences(french, "Give %s to %d."), french.task.vocabulary)
     assert next(turns) == ["Give X1 to X2."]
-    assert turns.send([Output(faulty, False)]) == ["Give Z1Q to Z2Q."]
-    assert turns.send([Output(faulty, False)]) == ["Give", "to"]
+    assert turns.send([Translated(faulty, False)]) == ["Give Z1Q to Z2Q."]
+    assert turns.send([Translated(faulty, False)]) == ["Give", "to"]
     with pytest.raises(StopIteration) as finished:
-        turns.send([Output("Donnez.", False), Output("", False)])
+        turns.send([Translated("Donnez.", False), Translated("", False)])
     assert finished.value.value == ("Donnez %s to %d.", False, True)
 
 
@@ -320,7 +320,7 @@ def test_a_model_that_copies_gives_any_text_back(french, text):
         with pytest.raises(StopIteration) as finished:
             asked = next(turns)
             while True:
-                asked = turns.send([Output(source, False) for source in asked])
+                asked = turns.send([Translated(source, False) for source in asked])
         ours, theirs = (t.replace("&amp;", "&") for t in (finished.value.value.text, text[slice(*sentence.span)]))
         assert sorted(re.sub(r"[\s>]", "", ours).replace("`", "'")) == sorted(
             re.sub(r"[\s>]", "", theirs).replace("`", "'")

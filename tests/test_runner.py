@@ -237,7 +237,7 @@ def test_odd_text_gives_a_result(encoder, translator):
         assert [row["error"] is None for row in results] == [True] * len(ODD) + [False]
 
 
-def test_a_worker_holds_a_bounded_number_of_models_and_frees_the_card_it_left():
+def test_a_worker_holds_a_bounded_number_of_models_and_frees_the_gpu_it_left():
     class Held:
         closed = False
 
@@ -247,6 +247,6 @@ def test_a_worker_holds_a_bounded_number_of_models_and_frees_the_card_it_left():
     held = [loaded.get_or_load(name, None, Held) for name in "abacde"]
     assert held[0] is held[2]
     assert [model.closed for model in held] == [True, True, True, False, False, False]
-    on_first_card = loaded.get_or_load("f", 0, Held)
+    on_first_gpu = loaded.get_or_load("f", 0, Held)
     loaded.get_or_load("f", 1, Held)
-    assert on_first_card.closed
+    assert on_first_gpu.closed

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from sparkinfer import OptionError, RowError
 from sparkinfer.tasks.languages import find_code
-from sparkinfer.tasks.lines import LINE_BREAKS, unwrap
+from sparkinfer.tasks.line_wraps import LINE_BREAKS, unwrap
 from sparkinfer.tasks.sentences import split_evenly, split_sentences
 from sparkinfer.tasks.translation import Translation
 from tests.helpers import T5, generate, run, runner

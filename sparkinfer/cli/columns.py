@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from pyspark.sql import Column, functions
 
 
-def find(wanted: str, names: Sequence[str]) -> str | None:
+def find_column(wanted: str, names: Sequence[str]) -> str | None:
     """The exact name, or else one in another letter case."""
     if wanted in names:
         return wanted
     return next((name for name in names if name.strip().casefold() == wanted.strip().casefold()), None)
 
 
-def repeated(names: Sequence[str]) -> str | None:
+def first_duplicate(names: Sequence[str]) -> str | None:
     """A name that Spark, which ignores letter case, cannot tell from an earlier one."""
     return next((name for i, name in enumerate(names) if name.lower() in map(str.lower, names[:i])), None)
 
@@ -22,6 +22,6 @@ def column(name: str) -> Column:
     return functions.col(f"`{name.replace('`', '``')}`")
 
 
-def listed(names: Sequence[str]) -> str:
+def format_names(names: Sequence[str]) -> str:
     first = ", ".join(repr(name if len(name) <= 40 else f"{name[:40]}…") for name in names[:20])
     return f"{first} and {len(names) - 20} more" if len(names) > 20 else first or "none"

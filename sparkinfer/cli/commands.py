@@ -5,7 +5,7 @@ from typing import Any, get_args
 import click
 
 from sparkinfer.cli import flags
-from sparkinfer.cli.flags import POSITIVE, Verb, given, take
+from sparkinfer.cli.flags import POSITIVE, Verb, pop_fields, without_unset
 from sparkinfer.options import BackendName, Precision
 
 _INPUT = "INPUT is a file, a folder or a glob of Parquet, JSON Lines, CSV or plain text, or table:NAME."
@@ -22,10 +22,10 @@ def sparkinfer(context: click.Context) -> None:
 
     A private model's token is read from HF_TOKEN.
     """
-    _help_if_bare(context)
+    _help_without_subcommand(context)
 
 
-def _help_if_bare(context: click.Context) -> None:
+def _help_without_subcommand(context: click.Context) -> None:
     if context.invoked_subcommand is None:
         click.echo(context.get_help())
 
@@ -33,21 +33,21 @@ def _help_if_bare(context: click.Context) -> None:
 def _add_verb(name: str, verb: Verb) -> None:
     def command(model: str | None, master: str | None, conf: dict[str, str], **values: Any) -> None:
         from sparkinfer.cli.inference import infer
-        from sparkinfer.cli.reading import Input
-        from sparkinfer.cli.starting import session
-        from sparkinfer.cli.writing import Output
+        from sparkinfer.cli.reading import InputFlags
+        from sparkinfer.cli.spark_session import session
+        from sparkinfer.cli.writing import OutputFlags
 
-        source, output = take(Input, values), take(Output, values)
+        source, output = pop_fields(InputFlags, values), pop_fields(OutputFlags, values)
         if "question" in verb.flags and (values["question"] is None) == (values["question_column"] is None):
             raise click.UsageError("Pass either --question or --question-column.")
         with session(master, conf, tables=bool(source.table or output.table)) as spark:
-            infer(spark, source, output, verb, model, given(values))
+            infer(spark, source, output, verb, model, without_unset(values))
 
-    declare = flags.together(
+    declare = flags.combine(
         flags.READING,
         verb.model,
         flags.LOADING,
-        flags.of_verbs([name]),
+        flags.task_flags([name]),
         click.option("--result-column", default=verb.result_column, show_default=True, help="The new column."),
         flags.WRITING,
         flags.RUNNING,
@@ -60,7 +60,7 @@ for _name, _verb in flags.VERBS.items():
     _add_verb(_name, _verb)
 
 
-def _tried(name: str, kind: Any, what: str) -> flags.Flag:
+def _search_flag(name: str, kind: Any, what: str) -> flags.Flag:
     return click.option(f"--{name}", f"{name.replace('-', '_')}s", type=kind, multiple=True, help=what)
 
 
@@ -69,23 +69,23 @@ def _tried(name: str, kind: Any, what: str) -> flags.Flag:
 @flags.MODEL
 @flags.LOADING
 @flags.task(flags.TUNABLE)
-@flags.of_verbs(flags.TUNABLE)
+@flags.task_flags(flags.TUNABLE)
 @click.option("--sample", type=POSITIVE, default=256, show_default=True, help="How many rows to time.")
 @click.option("--threads", type=POSITIVE, default=1, show_default=True, help="Your spark.task.cpus.")
-@_tried("backend", click.Choice(get_args(BackendName)), "Try only these. Repeat the flag for several.")
-@_tried("precision", click.Choice(get_args(Precision)), "Likewise.")
-@_tried("batch-size", POSITIVE, "Likewise.")
+@_search_flag("backend", click.Choice(get_args(BackendName)), "Try only these. Repeat the flag for several.")
+@_search_flag("precision", click.Choice(get_args(Precision)), "Likewise.")
+@_search_flag("batch-size", POSITIVE, "Likewise.")
 @flags.SPARK
 def tune(model: str, task: str | None, sample: int, master: str | None, conf: dict[str, str], **values: Any) -> None:
     """Find the fastest options that agree with float32."""
     from sparkinfer.cli import tuning
-    from sparkinfer.cli.reading import Input
-    from sparkinfer.cli.starting import session
+    from sparkinfer.cli.reading import InputFlags
+    from sparkinfer.cli.spark_session import session
 
-    source, search = take(Input, values), take(tuning.Search, values)
-    keywords = given(values)
+    source, search = pop_fields(InputFlags, values), pop_fields(tuning.Search, values)
+    keywords = without_unset(values)
     own = flags.VERBS[task].flags if task else ()
-    if stray := [name for name in flags.OF_TASKS if name in keywords and name not in own]:
+    if stray := [name for name in flags.TASK_FLAGS if name in keywords and name not in own]:
         verbs = " or ".join(name for name, verb in flags.VERBS.items() if stray[0] in verb.flags)
         raise click.UsageError(f"--{stray[0].replace('_', '-')} goes with --task {verbs}.")
     with session(master, conf, tables=bool(source.table)) as spark:
@@ -98,12 +98,12 @@ def tune(model: str, task: str | None, sample: int, master: str | None, conf: di
 @click.argument("folder")
 @flags.task(flags.VERBS)
 @flags.OVERWRITE
-@flags.FINDING
+@flags.MODEL_SOURCE
 def prepare(model: str, folder: str, task: str | None, overwrite: bool, **values: Any) -> None:
     """Write a model as a folder for an offline cluster."""
-    from sparkinfer.cli.artifacts import write_folder
+    from sparkinfer.cli.model_files import write_folder
 
-    write_folder(model, folder, _task(task), overwrite, given(values))
+    write_folder(model, folder, _task(task), overwrite, without_unset(values))
 
 
 @sparkinfer.command()
@@ -111,13 +111,13 @@ def prepare(model: str, folder: str, task: str | None, overwrite: bool, **values
 @click.argument("file")
 @flags.PRECISION
 @flags.OVERWRITE
-@flags.FINDING
+@flags.MODEL_SOURCE
 def export(model: str, file: str, overwrite: bool, **values: Any) -> None:
     """Write an encoder as an ONNX file."""
-    from sparkinfer.cli.artifacts import write_file
+    from sparkinfer.cli.model_files import write_file
     from sparkinfer.engines import export_onnx
 
-    write_file(export_onnx, [".onnx"], model, file, overwrite, given(values))
+    write_file(export_onnx, [".onnx"], model, file, overwrite, without_unset(values))
 
 
 @sparkinfer.command("build-engine")
@@ -127,23 +127,23 @@ def export(model: str, file: str, overwrite: bool, **values: Any) -> None:
 @flags.MAX_LENGTH
 @flags.DEVICE
 @flags.OVERWRITE
-@flags.FINDING
+@flags.MODEL_SOURCE
 def build(model: str, file: str, overwrite: bool, **values: Any) -> None:
     """Build a TensorRT engine for this machine's GPU.
 
     MODEL is an encoder, or an ONNX file.
     """
-    from sparkinfer.cli.artifacts import write_file
+    from sparkinfer.cli.model_files import write_file
     from sparkinfer.engines import build_engine
 
-    write_file(build_engine, [".trt", ".engine", ".plan"], model, file, overwrite, given(values))
+    write_file(build_engine, [".trt", ".engine", ".plan"], model, file, overwrite, without_unset(values))
 
 
 @sparkinfer.group(invoke_without_command=True)
 @click.pass_context
 def cache(context: click.Context) -> None:
     """List or remove prepared models and engines."""
-    _help_if_bare(context)
+    _help_without_subcommand(context)
 
 
 @cache.command("list")

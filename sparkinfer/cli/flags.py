@@ -17,7 +17,7 @@ Group = TypeVar("Group")
 POSITIVE = click.IntRange(min=1)
 
 
-def together(*flags: Flag) -> Flag:
+def combine(*flags: Flag) -> Flag:
     def add(command: Any) -> Any:
         for flag in reversed(flags):
             command = flag(command)
@@ -26,12 +26,12 @@ def together(*flags: Flag) -> Flag:
     return add
 
 
-def take(group: type[Group], values: dict[str, Any]) -> Group:
+def pop_fields(group: type[Group], values: dict[str, Any]) -> Group:
     """Moves the values that the dataclass `group` has fields for out of `values`."""
     return group(**{field.name: values.pop(field.name) for field in fields(group)})  # type: ignore[arg-type]
 
 
-def given(values: Mapping[str, Any]) -> dict[str, Any]:
+def without_unset(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
@@ -100,7 +100,7 @@ PRECISION = click.option("--precision", type=_one_of(Precision), help="The model
 DEVICE = click.option("--device", callback=_device, metavar="auto|cpu|N", help="N counts the task's own GPUs.")
 MAX_LENGTH = click.option("--max-length", type=POSITIVE, metavar="N", help="Tokens in a window.")
 
-FINDING = together(
+MODEL_SOURCE = combine(
     click.option("--revision", help="A branch, tag or commit of a Hub model."),
     click.option("--trust-remote-code", is_flag=True, help="Run the code that comes with the model."),
     CACHE_DIR,
@@ -108,20 +108,20 @@ FINDING = together(
 )
 MODEL = click.option("--model", "-m", required=True, help="A Hub name, a folder or an MLflow URI.")
 OPTIONAL_MODEL = click.option("--model", "-m", help="An entity tagger. Without one, only patterns are masked.")
-LOADING = together(
-    FINDING,
+LOADING = combine(
+    MODEL_SOURCE,
     DEVICE,
     MAX_LENGTH,
     click.option("--long-text", type=_one_of(LongText), help="What to do with text past the window."),
 )
-RUNNING = together(
+RUNNING = combine(
     PRECISION,
     click.option("--backend", type=_one_of(BackendName), help="What runs the model."),
     click.option("--engine", metavar="FILE", help="A TensorRT engine or an ONNX file of the model."),
     click.option("--batch-size", type=POSITIVE, metavar="N", help="The most rows in a batch."),
     click.option("--on-error", type=_one_of(OnError), help="What to do with a row that fails."),
 )
-READING = together(
+READING = combine(
     click.argument("source", metavar="INPUT"),
     click.option("--column", "-c", default="text", show_default=True, help="The column that has the text."),
     click.option(
@@ -134,7 +134,7 @@ READING = together(
     click.option("--quotes/--no-quotes", default=None, help="Whether a CSV's quotes enclose fields, or are text."),
     click.option("--skip-rows", type=click.IntRange(min=0), default=0, metavar="N", help="Rows above a CSV's header."),
 )
-WRITING = together(
+WRITING = combine(
     click.option("--output", "-o", metavar="DIR|table:NAME", help="Without it, the first rows are printed."),
     click.option("--output-format", type=click.Choice(["parquet", "jsonl"]), help="The default is parquet."),
     OVERWRITE,
@@ -142,12 +142,12 @@ WRITING = together(
     click.option("--files-per-step", type=POSITIVE, default=1, metavar="N", help="Files between checkpoints."),
     click.option("--rows", type=POSITIVE, default=10, metavar="N", help="How many to print without --output."),
 )
-SPARK = together(
+SPARK = combine(
     click.option("--master", metavar="URL", help="Spark's master. The default is every local core."),
     click.option("--conf", multiple=True, callback=_conf, metavar="KEY=VALUE", help="A Spark setting."),
 )
 
-OF_TASKS = {
+TASK_FLAGS = {
     "source_lang": click.option("--source-lang", metavar="CODE", help="The text's language."),
     "target_lang": click.option("--target-lang", metavar="CODE", help="The language to translate into."),
     "prefix": click.option("--prefix", help="The instruction to put before each text."),
@@ -229,5 +229,5 @@ def task(verbs: Iterable[str]) -> Flag:
     return click.option("--task", type=click.Choice(list(verbs)), help="The default is what the model was trained for.")
 
 
-def of_verbs(verbs: Iterable[str]) -> Flag:
-    return together(*(OF_TASKS[flag] for flag in dict.fromkeys(flag for verb in verbs for flag in VERBS[verb].flags)))
+def task_flags(verbs: Iterable[str]) -> Flag:
+    return combine(*(TASK_FLAGS[flag] for flag in dict.fromkeys(flag for verb in verbs for flag in VERBS[verb].flags)))

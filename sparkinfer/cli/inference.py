@@ -11,14 +11,14 @@ from typing import Any
 import click
 from pyspark.sql import Column, DataFrame, SparkSession, functions
 
-from sparkinfer.cli.columns import column, find
+from sparkinfer.cli.columns import column, find_column
+from sparkinfer.cli.earlier_output import LEFTOVERS
 from sparkinfer.cli.flags import Verb
-from sparkinfer.cli.ownership import LEFTOVERS
-from sparkinfer.cli.paths import first_few, shown
+from sparkinfer.cli.paths import first_few, for_display
 from sparkinfer.cli.planning import plan_job
-from sparkinfer.cli.reading import Input, Opened, open_input, text_column
+from sparkinfer.cli.reading import InputFlags, OpenedInput, open_input, text_column
 from sparkinfer.cli.resuming import Checkpoint
-from sparkinfer.cli.writing import Destination, Output, print_rows
+from sparkinfer.cli.writing import Destination, OutputFlags, print_rows
 from sparkinfer.models.cache import Cache, stable_key
 from sparkinfer.models.source import resolve
 from sparkinfer.runner.counters import Counters
@@ -32,14 +32,14 @@ _SECONDS_BETWEEN_LOG_LINES = 30
 
 
 def infer(
-    spark: SparkSession, given: Input, output: Output, verb: Verb, model: str | None, values: dict[str, Any]
+    spark: SparkSession, given: InputFlags, output: OutputFlags, verb: Verb, model: str | None, values: dict[str, Any]
 ) -> None:
     source = open_input(spark, given)
     asked = {name: value for name, value in values.items() if name in ("question", "question_column")}
     keywords = {name: value for name, value in values.items() if name not in asked}
     inputs = [*_question(source, given, **asked), column(source.text)]
     kept = [name for name in source.frame.columns if verb.keeps_text or name != source.text]
-    if taken := find(output.result_column, kept):
+    if taken := find_column(output.result_column, kept):
         raise click.ClickException(f"The input already has a column {taken!r}. Name the new one with --result-column.")
     destination = Destination(spark, output, source.text if verb.keeps_text else None) if output.output else None
     checkpoint = None
@@ -65,22 +65,22 @@ def infer(
         print_rows(with_results(source.frame.limit(output.rows)))
         ending = "These are the first rows only: --output writes them all."
     elif checkpoint:
-        checkpoint.claim(given, job, job.revision or _version(model, keywords), asked)
+        checkpoint.record_run(given, job, job.revision or _version(model, keywords), asked)
         with _progress(counted, None if checkpoint.is_resumed else source.rows):
             left = checkpoint.write(with_results(rebalance(checkpoint.rows())))
-        ending = f"{'Resumed, and finished' if checkpoint.is_resumed else 'Wrote'} {shown(destination.place)}."
+        ending = f"{'Resumed, and finished' if checkpoint.is_resumed else 'Wrote'} {for_display(destination.uri)}."
         if left:
             ending += f" No finished step wrote {first_few(left)}, now in its folder {LEFTOVERS}."
     else:
         with _progress(counted, source.rows):
             destination.write(with_results(rebalance(source.frame)))
-        ending = f"Wrote {shown(destination.place)}."
+        ending = f"Wrote {for_display(destination.uri)}."
     summary = _summary(metrics(counted) if counted else None, time.perf_counter() - began)
     click.echo(f"{summary} {ending}", err=True)
 
 
 def _question(
-    source: Opened, given: Input, question: str | None = None, question_column: str | None = None
+    source: OpenedInput, given: InputFlags, question: str | None = None, question_column: str | None = None
 ) -> list[Column]:
     if question_column is not None:
         return [column(text_column(source.frame, given.source, question_column, "--question-column"))]

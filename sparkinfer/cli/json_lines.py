@@ -9,7 +9,7 @@ from typing import Any
 from click import ClickException
 from pyspark.sql import DataFrame, functions, types
 
-from sparkinfer.cli.columns import column, repeated
+from sparkinfer.cli.columns import column, first_duplicate
 from sparkinfer.logs import log
 
 _MOST_DIGITS = 38
@@ -75,7 +75,7 @@ class _Shape:
     def type(self, column: str | None) -> types.DataType:
         """Messages name only the column: the keys inside it may be data."""
         if self.kinds == {dict} and self.keys:
-            if twice := repeated(list(self.keys)):
+            if twice := first_duplicate(list(self.keys)):
                 which = f"a key of {column!r}" if column else f"the key {twice!r}"
                 raise ClickException(f"The input has {which} in two letter cases. Keep to one.")
             fields = (types.StructField(key, inner.type(column or key)) for key, inner in self.keys.items())

@@ -1,4 +1,4 @@
-"""Paths as the user names them, on any filesystem that Spark reads. A place is such a path as a URI."""
+"""Paths as the user names them, on any filesystem that Spark reads."""
 
 import os
 import re
@@ -19,58 +19,58 @@ _SAME_STORE = {"s3a": "s3", "s3n": "s3", "abfss": "abfs", "wasbs": "wasb", "webh
 
 
 class File(NamedTuple):
-    place: str
+    uri: str
     size: int
     modified: int
 
 
-def locate(spark: SparkSession, name: str) -> str:
+def to_uri(spark: SparkSession, name: str) -> str:
     """Spelt as Spark spells the files in it. A name without a scheme is on the driver's own filesystem."""
-    if not (uri := _URI.match(name)):
+    if not (parts := _URI.match(name)):
         return f"file:{os.path.realpath(Path(re.sub('(?i)^file:(//localhost)?/+', '/', name)).expanduser())}"
-    name = uri[1].lower() + name[uri.end(1) :]
+    name = parts[1].lower() + name[parts.end(1) :]
     return name.rstrip("/") if is_connect(spark) else str(HadoopPath.of(spark, name))
 
 
-def decoded(uri: str) -> str:
-    """The place of a file that Spark names in its logs and plans."""
+def unquote_uri(uri: str) -> str:
+    """Spark percent-encodes the files that it names in its logs and plans."""
     return re.sub("^([^/]+):///", r"\1:/", unquote(uri))
 
 
-def local(place: str) -> Path | None:
-    return Path(place.removeprefix("file:")) if place.startswith("file:") else None
+def local_path(uri: str) -> Path | None:
+    return Path(uri.removeprefix("file:")) if uri.startswith("file:") else None
 
 
-def open_path(spark: SparkSession, place: str) -> Path | HadoopPath | None:
+def open_path(spark: SparkSession, uri: str) -> Path | HadoopPath | None:
     """None for a URI under Spark Connect, whose client has no way to the filesystem."""
-    return local(place) or (None if is_connect(spark) else HadoopPath.of(spark, place))
+    return local_path(uri) or (None if is_connect(spark) else HadoopPath.of(spark, uri))
 
 
-def target_of(spark: SparkSession, place: str) -> str:
-    """The place behind any mounts and links."""
-    path = open_path(spark, place)
-    target = path.target() if isinstance(path, HadoopPath) else place
-    return locate(spark, target) if local(target) else target
+def target_of(spark: SparkSession, uri: str) -> str:
+    """The URI behind any mounts and links."""
+    path = open_path(spark, uri)
+    target = path.target() if isinstance(path, HadoopPath) else uri
+    return to_uri(spark, target) if local_path(target) else target
 
 
-def shown(place: str) -> str:
-    return place.removeprefix("file:")
+def for_display(uri: str) -> str:
+    return uri.removeprefix("file:")
 
 
-def holds(spark: SparkSession, outer: str, *inner: str) -> bool:
+def contains(spark: SparkSession, outer: str, *inner: str) -> bool:
     """Whether any of `inner` is `outer` or lies in it, however each is spelt."""
     outers = {outer, target_of(spark, outer)}
-    return any(_holds(one, other) for place in inner for other in {place, target_of(spark, place)} for one in outers)
+    return any(_contains(one, other) for uri in inner for other in {uri, target_of(spark, uri)} for one in outers)
 
 
-def holds_any_file(spark: SparkSession, folder: str, files: Iterable[str]) -> bool:
+def contains_any_file(spark: SparkSession, folder: str, files: Iterable[str]) -> bool:
     """A local file may itself be a link. Elsewhere its folder tells, with far fewer requests."""
-    return holds(spark, folder, *{file if local(file) else file.rpartition("/")[0] for file in files})
+    return contains(spark, folder, *{file if local_path(file) else file.rpartition("/")[0] for file in files})
 
 
-def literally(place: str) -> str:
+def escape_glob(uri: str) -> str:
     """For Spark's readers, which take every path for a glob."""
-    return re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", place)
+    return re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", uri)
 
 
 def list_files(spark: SparkSession, pattern: str) -> list[File] | None:
@@ -88,11 +88,11 @@ def list_names(spark: SparkSession, pattern: str) -> set[str]:
 
 
 def files_of(frame: DataFrame) -> set[str]:
-    return set(map(decoded, frame.inputFiles()))
+    return set(map(unquote_uri, frame.inputFiles()))
 
 
-def first_few(places: Iterable[str]) -> str:
-    names = sorted(map(shown, places))
+def first_few(uris: Iterable[str]) -> str:
+    names = sorted(map(for_display, uris))
     return ", ".join(names[:10]) + (f" and {len(names) - 10:,} more" if len(names) > 10 else "")
 
 
@@ -106,16 +106,16 @@ def _listing(spark: SparkSession, pattern: str) -> DataFrame | None:
         raise
 
 
-def _holds(outer: str, inner: str) -> bool:
-    if (outer_path := local(outer)) and (inner_path := local(inner)):
-        return filesystem.holds(outer_path, inner_path)
+def _contains(outer: str, inner: str) -> bool:
+    if (outer_path := local_path(outer)) and (inner_path := local_path(inner)):
+        return filesystem.contains(outer_path, inner_path)
     return _comparable(inner).is_relative_to(_comparable(outer))
 
 
-def _comparable(place: str) -> PurePosixPath:
+def _comparable(uri: str) -> PurePosixPath:
     """A port may be left out, and one store answers to several schemes."""
-    if not (uri := _URI.match(place)):
-        return PurePosixPath(place)
-    scheme, authority, path = uri.groups("")
+    if not (parts := _URI.match(uri)):
+        return PurePosixPath(uri)
+    scheme, authority, path = parts.groups("")
     host = re.sub(r":\d+$", "", authority).lower()
     return PurePosixPath(os.path.normpath(f"{_SAME_STORE.get(scheme, scheme)}:{host}/{path}"))

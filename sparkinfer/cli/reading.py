@@ -11,17 +11,17 @@ from click import ClickException
 from pyspark.sql import DataFrame, SparkSession, functions
 from pyspark.sql.types import StructType
 
-from sparkinfer.cli import json_lines, scanning, tables
-from sparkinfer.cli.columns import column, find, listed
-from sparkinfer.cli.delimited import scan_csv
-from sparkinfer.cli.listing import FORMATS, SPREADSHEETS, list_input, suffix_of
-from sparkinfer.cli.paths import File, files_of, locate, shown
+from sparkinfer.cli import json_lines, tables, text_files
+from sparkinfer.cli.columns import column, find_column, format_names
+from sparkinfer.cli.csv_files import scan_csv
+from sparkinfer.cli.input_files import FORMATS, SPREADSHEETS, list_input, suffix_of
+from sparkinfer.cli.paths import File, files_of, for_display, to_uri
 
 Load = Callable[..., DataFrame]
 
 
 @dataclass(frozen=True)
-class Input:
+class InputFlags:
     source: str
     column: str
     format: str | None
@@ -36,10 +36,10 @@ class Input:
 
 
 @dataclass(frozen=True)
-class Opened:
-    place: str
+class OpenedInput:
+    uri: str
     folder: str | None
-    """The place itself, or a table's location."""
+    """The URI itself, or a table's location."""
     frame: DataFrame
     stream: Callable[[dict[str, Any]], DataFrame]
     """The same rows as a stream, given the source's options."""
@@ -50,20 +50,22 @@ class Opened:
     rows: int | None
     """Where the check of the files has counted them."""
 
-    def places(self) -> set[str]:
-        return {file.place for file in self.files} or files_of(self.frame)
+    def uris(self) -> set[str]:
+        return {file.uri for file in self.files} or files_of(self.frame)
 
 
-def open_input(spark: SparkSession, given: Input) -> Opened:
+def open_input(spark: SparkSession, given: InputFlags) -> OpenedInput:
     if name := given.table:
         if not spark.catalog.tableExists(name):
             raise ClickException(f"There is no table {name}. Check its name, and Spark's catalogue.")
         frame = spark.table(name)
         text, folder = text_column(frame, given.source, given.column), tables.location(spark, name)
-        return Opened(given.source, folder, frame, lambda o: spark.readStream.options(**o).table(name), text, [], None)
-    place = locate(spark, given.source)
-    pattern, files = list_input(spark, place)
-    nested = _has_plain_subfolders(place, files)
+        return OpenedInput(
+            given.source, folder, frame, lambda o: spark.readStream.options(**o).table(name), text, [], None
+        )
+    uri = to_uri(spark, given.source)
+    pattern, files = list_input(spark, uri)
+    nested = _has_plain_subfolders(uri, files)
 
     def load(stream: dict[str, Any] | None, kind: str, schema: StructType | None, **options: Any) -> DataFrame:
         options["recursiveFileLookup"] = nested
@@ -71,14 +73,14 @@ def open_input(spark: SparkSession, given: Input) -> Opened:
         if stream is None:
             return frame
         # A stream reads a folder or a glob, and never a plain file.
-        watched = re.sub(r"\w(?=\W*$)", r"[\g<0>]", pattern) if files[0].place == place else pattern
+        watched = re.sub(r"\w(?=\W*$)", r"[\g<0>]", pattern) if files[0].uri == uri else pattern
         return spark.readStream.load(watched, kind, frame.schema, **options, **stream)
 
     read, rows = _reader(spark, given, files, partial(load, None))
     frame = read(partial(load, None))
-    return Opened(
-        place,
-        place,
+    return OpenedInput(
+        uri,
+        uri,
         frame,
         lambda o: read(partial(load, o)),
         text_column(frame, given.source, given.column),
@@ -88,7 +90,7 @@ def open_input(spark: SparkSession, given: Input) -> Opened:
 
 
 def _reader(
-    spark: SparkSession, given: Input, files: list[File], batch: Load
+    spark: SparkSession, given: InputFlags, files: list[File], batch: Load
 ) -> tuple[Callable[[Load], DataFrame], int | None]:
     """Checks the files. Gives what makes the DataFrame with a loader, of batches or streams, and the rows."""
     kind = given.format or _format_of(files)
@@ -100,14 +102,14 @@ def _reader(
         return lambda load: load("parquet", None, mergeSchema=True), None
 
     def texts() -> Iterator[tuple[str, Iterator[str]]]:
-        return ((shown(file.place), scanning.lines(spark, file.place, given.encoding)) for file in files)
+        return ((for_display(file.uri), text_files.lines(spark, file.uri, given.encoding)) for file in files)
 
-    encoding = scanning.java_encoding(given.encoding)
+    encoding = text_files.java_encoding(given.encoding)
     if kind == "csv":
         table = scan_csv(texts, given.column, given.delimiter, given.skip_rows, given.quotes)
         table.confirm(table.read(batch, encoding), given.source)
         return lambda load: table.read(load, encoding).drop(*table.unused()), table.rows
-    if encoding != "utf-8" and any(scanning.is_compressed(file.place) for file in files):
+    if encoding != "utf-8" and any(text_files.is_compressed(file.uri) for file in files):
         raise ClickException(f"Spark reads compressed {kind} only as UTF-8. Decompress {given.source} first.")
     if kind == "text":
         rows = sum(1 for _, lines in texts() for _ in lines)
@@ -131,36 +133,36 @@ def _lines(load: Load, encoding: str) -> DataFrame:
 
 
 def _format_of(files: list[File]) -> str:
-    suffixes = {suffix_of(file.place) for file in files}
+    suffixes = {suffix_of(file.uri) for file in files}
     if suffixes <= set(SPREADSHEETS):
         raise ClickException("Spark cannot read a spreadsheet. Save the sheet as CSV UTF-8, and pass that file.")
     kinds = {FORMATS.get(suffix) for suffix in suffixes}
     if len(kinds) > 1 or (kind := kinds.pop()) is None:
         raise ClickException(
-            f"The input's names end in {listed(sorted(suffixes))}, which is not one known format. Pass "
+            f"The input's names end in {format_names(sorted(suffixes))}, which is not one known format. Pass "
             "--format parquet, jsonl, csv or text, or choose files with a quoted glob such as 'data/*.csv'."
         )
     return kind
 
 
-def _has_plain_subfolders(place: str, files: list[File]) -> bool:
+def _has_plain_subfolders(uri: str, files: list[File]) -> bool:
     """Spark makes columns of folders such as year=2024, and passes over other folders unless told."""
-    depth = len(PurePosixPath(place).parts)
-    below = {tuple("=" in part for part in PurePosixPath(file.place).parts[depth:-1]) for file in files}
+    depth = len(PurePosixPath(uri).parts)
+    below = {tuple("=" in part for part in PurePosixPath(file.uri).parts[depth:-1]) for file in files}
     if not any(map(any, below)):
         return any(below)
     if len(below) > 1 or not all(map(all, below)):
         raise ClickException(
-            f"{shown(place)} mixes folders named key=value with other folders or files. Name one part of it."
+            f"{for_display(uri)} mixes folders named key=value with other folders or files. Name one part of it."
         )
     return False
 
 
 def text_column(frame: DataFrame, source: str, wanted: str, flag: str = "--column") -> str:
-    name = find(wanted, frame.columns)
+    name = find_column(wanted, frame.columns)
     if name is None:
         raise ClickException(
-            f"{source} has no column {wanted!r}: it has {listed(frame.columns)}. Name one of them with {flag}."
+            f"{source} has no column {wanted!r}: it has {format_names(frame.columns)}. Name one of them with {flag}."
         )
     kind = frame.schema[name].dataType.simpleString().partition("<")[0]
     if not kind.startswith(("string", "varchar", "char", "void")):

@@ -7,21 +7,21 @@ from pathlib import Path
 from click import ClickException
 from pyspark.sql import SparkSession, functions
 
-from sparkinfer.cli.paths import local, shown, target_of
+from sparkinfer.cli.paths import for_display, local_path, target_of
 from sparkinfer.models.filesystem import is_networked
 from sparkinfer.spark.session import is_connect, is_local, setting
 
 
-def check_shared(spark: SparkSession, place: str) -> None:
-    if (is_local(spark) and not is_connect(spark)) or not (path := local(target_of(spark, place))):
+def check_shared(spark: SparkSession, uri: str) -> None:
+    if (is_local(spark) and not is_connect(spark)) or not (path := local_path(target_of(spark, uri))):
         return
     folder = next(folder for folder in (path, *path.parents) if folder.is_dir())
     # An executor that has yet to start cannot be asked.
     may_grow = setting(spark, "spark.dynamicAllocation.enabled") == "true" and not is_local(spark)
     if (may_grow and not is_networked(folder)) or not _executors_see(spark, folder):
         raise ClickException(
-            f"{shown(place)} is on this machine's disk, which the executors do not all share, so each would write to "
-            "its own. Name a place that they share, such as hdfs:///..., s3a://... or a network mount."
+            f"{for_display(uri)} is on this machine's disk, which the executors do not all share, so each would "
+            "write to its own. Name a place that they share, such as hdfs:///..., s3a://... or a network mount."
         )
 
 

@@ -12,11 +12,11 @@ _FIXES = {
     ),
     r"(\S+) is not a Parquet file": r"\1 is not a Parquet file, or is cut short. Take it out, or pass --format.",
 }
-_BEFORE_ANY_ROW = {
+_ERRORS_WITHOUT_DATA = {
     *("AnalysisException", "ParseException"),
     *("Py4JError", "Py4JNetworkError", "PySparkImportError", "PySparkRuntimeError"),
 }
-_OF_THE_SYSTEM = re.compile(
+_SYSTEM_ERROR = re.compile(
     r"(?:java\.(?:io|net|nio)\.|org\.apache\.hadoop\.|com\.amazonaws\.|software\.amazon\.)[\w.$]+Exception: .+"
     r"|(?:[\w.]+\.)?(?:AnalysisException|ClassNotFoundException|OutOfMemoryError|ModuleNotFoundError): .+"
     r"|ExecutorLostFailure .+|Python worker (?:exited|failed) .+"
@@ -34,9 +34,9 @@ def describe(error: BaseException) -> str:
 
 def _cause(kind: str, text: str) -> str:
     first_line = text.partition("\n")[0]
-    if kind in _BEFORE_ANY_ROW or "JavaSparkContext" in first_line:
+    if kind in _ERRORS_WITHOUT_DATA or "JavaSparkContext" in first_line:
         return str([first_line, *re.findall(r"^(?:Caused by)?: (.+)", text, re.MULTILINE)][-1])
-    if causes := _OF_THE_SYSTEM.findall(text):
+    if causes := _SYSTEM_ERROR.findall(text):
         return str(causes[-1])
     kinds = re.findall(r"^(?:Caused by: |: )?([\w.$]+(?:Exception|Error)): ", text, re.MULTILINE)
     condition = re.search(r"(?:^|Exception: )(\[[A-Z_.]+\])", text)

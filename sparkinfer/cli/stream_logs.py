@@ -8,28 +8,28 @@ from typing import Any
 
 from pyspark.sql import SparkSession
 
-from sparkinfer.cli.paths import decoded, list_files, list_names, literally, open_path
+from sparkinfer.cli.paths import escape_glob, list_files, list_names, open_path, unquote_uri
 
 
 def last_step(spark: SparkSession, log: str) -> int:
     """The number of the last entry in one of the checkpoint's logs, or -1."""
-    names = (PurePosixPath(file.place).name for file in list_files(spark, literally(log)) or ())
+    names = (PurePosixPath(file.uri).name for file in list_files(spark, escape_glob(log)) or ())
     return max((int(found[1]) for name in names if (found := re.fullmatch(r"(\d+)(\.compact)?", name))), default=-1)
 
 
 def has_written(spark: SparkSession, output: str, step: int | str) -> bool:
     """`step` may be a glob. Spark lists nothing in a sink's log, but does tell whether a name is there."""
-    return list_files(spark, f"{literally(output)}/_spark_metadata/{{{step},{step}.compact}}") is not None
+    return list_files(spark, f"{escape_glob(output)}/_spark_metadata/{{{step},{step}.compact}}") is not None
 
 
 def lost_parts(spark: SparkSession, output: str, last: int) -> set[str]:
     """Those of the steps up to `last` that are gone, or have another size than they had."""
-    present = f"{literally(output)}/part-*"
+    present = f"{escape_glob(output)}/part-*"
     # Spark reads the folder by its log, and a glob by what is there.
-    lost = list_names(spark, literally(output)) - list_names(spark, present)
+    lost = list_names(spark, escape_glob(output)) - list_names(spark, present)
     if lost or not (log := open_path(spark, f"{output}/_spark_metadata")):
         return lost
-    sizes = {PurePosixPath(file.place).name: file.size for file in list_files(spark, present) or ()}
+    sizes = {PurePosixPath(file.uri).name: file.size for file in list_files(spark, present) or ()}
     for step in range(last, -1, -1):
         is_compact = (log / f"{step}.compact").exists()  # It repeats all the steps before it.
         for part in _parsed((log / f"{step}{'.compact' * is_compact}").read_bytes().decode().splitlines()):
@@ -46,11 +46,11 @@ def files_read(spark: SparkSession, checkpoint: str, step: int) -> dict[str, int
         return {}
     offset = _entries(spark, f"{checkpoint}/offsets/{step}")[-1]["logOffset"]
     entries = _entries(spark, f"{checkpoint}/sources/0")
-    return {decoded(entry["path"]): entry["timestamp"] for entry in entries if entry["batchId"] <= offset}
+    return {unquote_uri(entry["path"]): entry["timestamp"] for entry in entries if entry["batchId"] <= offset}
 
 
 def _entries(spark: SparkSession, log: str) -> list[dict[str, Any]]:
-    return _parsed(line for (line,) in spark.read.text(literally(log)).collect())
+    return _parsed(line for (line,) in spark.read.text(escape_glob(log)).collect())
 
 
 def _parsed(lines: Iterable[str]) -> list[dict[str, Any]]:

@@ -4,7 +4,7 @@ from itertools import dropwhile
 
 from pyspark.sql import SparkSession
 
-from sparkinfer.cli.paths import decoded
+from sparkinfer.cli.paths import unquote_uri
 
 
 def table_in(name: str | None) -> str | None:
@@ -20,11 +20,11 @@ def details(spark: SparkSession, table: str) -> dict[str, str]:
 def location(spark: SparkSession, table: str) -> str | None:
     """The folder of a table's files. A view has none."""
     found = details(spark, table).get("Location")
-    return decoded(found) if found else None
+    return unquote_uri(found) if found else None
 
 
 def database_location(spark: SparkSession, table: str) -> str | None:
     """The folder in which a new table of this name would be made."""
     database = table.rpartition(".")[0] or spark.catalog.currentDatabase()
     found = spark.catalog.getDatabase(database).locationUri
-    return decoded(found) if found else None
+    return unquote_uri(found) if found else None

@@ -10,15 +10,15 @@ import numpy as np
 from pyspark.sql import SparkSession, functions
 
 from sparkinfer.cli.columns import column
+from sparkinfer.cli.measurement import Measurement, measure
 from sparkinfer.cli.planning import plan_job
-from sparkinfer.cli.reading import Input, open_input
-from sparkinfer.cli.trial import Measured, measure
+from sparkinfer.cli.reading import InputFlags, open_input
 from sparkinfer.errors import DeviceError
 from sparkinfer.models.outputs import Output
 from sparkinfer.spark.devices import task_placement
 
 _SAME_TEXT, _SAME_LABELS, _SCORE_TOLERANCE, _COSINE = 0.99, 0.999, 1e-2, 0.999
-_WORTH_A_CHANGE = 1.05
+_MIN_SPEEDUP = 1.05
 """A smaller gain may be noise, and the simpler options, which are tried first, then stand."""
 _ROW = "{:<14}{:<10}{:>6}{:>10}{:>9}{:>9}{:>9}{:>8}{:>9}{:>11}"
 _HEADINGS = "backend,precision,batch,rows/s,p50 ms,p95 ms,peak MB,GPU MB,GPU use,agreement".split(",")  # noqa: SIM905
@@ -44,7 +44,7 @@ class Outcome(NamedTuple):
     agreement: float
 
 
-def sample(spark: SparkSession, given: Input, size: int) -> list[str]:
+def sample(spark: SparkSession, given: InputFlags, size: int) -> list[str]:
     source = open_input(spark, given)
     texts = source.frame.select(column(source.text).alias("text")).where(functions.col("text").rlike(r"\S"))
     rows = texts.orderBy(functions.rand(0)).limit(size).collect()
@@ -106,7 +106,7 @@ def best(outcomes: list[Outcome], needed: float) -> Outcome:
     """The first outcome is the reference."""
     chosen = outcomes[0]
     for outcome in outcomes:
-        if outcome.agreement >= needed and outcome.rate > chosen.rate * _WORTH_A_CHANGE:
+        if outcome.agreement >= needed and outcome.rate > chosen.rate * _MIN_SPEEDUP:
             chosen = outcome
     return chosen
 
@@ -130,19 +130,19 @@ def _cells(candidate: Candidate) -> list[object]:
     return [value or "auto" for value in candidate]
 
 
-def _report(candidate: Candidate, measured: Measured, reference: Measured) -> Outcome:
-    agreement = sum(map(agrees, measured.results, reference.results)) / len(reference.results)
-    counters = measured.counters
+def _report(candidate: Candidate, measurement: Measurement, reference: Measurement) -> Outcome:
+    agreement = sum(map(agrees, measurement.results, reference.results)) / len(reference.results)
+    counters = measurement.counters
     click.echo(
         _ROW.format(
             *_cells(candidate),
-            f"{measured.rate:,.1f}",
+            f"{measurement.rate:,.1f}",
             *(f"{1000 * counters.latency(quantile):,.1f}" for quantile in (0.5, 0.95)),
-            f"{measured.peak_bytes / 1e6:,.0f}",
+            f"{measurement.peak_bytes / 1e6:,.0f}",
             f"{counters.peak_gpu_bytes / 1e6:,.0f}" if counters.peak_gpu_bytes else "-",
-            "-" if measured.gpu_use is None else f"{measured.gpu_use:.0f}%",
+            "-" if measurement.gpu_use is None else f"{measurement.gpu_use:.0f}%",
             f"{agreement:.1%}",
         )
         + (f"  {counters.failures:,} rows failed" if counters.failures else "")
     )
-    return Outcome(candidate, measured.rate, agreement)
+    return Outcome(candidate, measurement.rate, agreement)

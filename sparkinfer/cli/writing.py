@@ -8,12 +8,12 @@ from click import ClickException, UsageError
 from pyspark.sql import DataFrame, SparkSession, functions
 
 from sparkinfer import deletion
-from sparkinfer.cli import ownership, tables
+from sparkinfer.cli import earlier_output, tables
 from sparkinfer.cli.columns import column
 from sparkinfer.cli.hadoop import HadoopPath
-from sparkinfer.cli.listing import COMPRESSED, FORMATS, SPREADSHEETS
-from sparkinfer.cli.paths import holds, holds_any_file, list_files, literally, locate, open_path, shown
-from sparkinfer.cli.reading import Opened
+from sparkinfer.cli.input_files import COMPRESSED, FORMATS, SPREADSHEETS
+from sparkinfer.cli.paths import contains, contains_any_file, escape_glob, for_display, list_files, open_path, to_uri
+from sparkinfer.cli.reading import OpenedInput
 from sparkinfer.cli.shared_disk import check_shared
 
 # Spark's defaults leave out nulls, cut times to milliseconds, and drop the seconds of an old time zone's offset.
@@ -34,7 +34,7 @@ _FILE_SUFFIXES = {
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputFlags:
     """The flags as given."""
 
     output: str | None
@@ -66,12 +66,12 @@ class Output:
 class Destination:
     """The folder or the table that `--output` names."""
 
-    def __init__(self, spark: SparkSession, given: Output, text_column: str | None = None) -> None:
+    def __init__(self, spark: SparkSession, given: OutputFlags, text_column: str | None = None) -> None:
         """`text_column` is the input's, if the output is to have it."""
         assert given.output
-        self._known_by = [*filter(None, [text_column]), given.result_column]
+        self._expected_columns = [*filter(None, [text_column]), given.result_column]
         self._spark, self.given, self.table = spark, given, given.table
-        self.place = given.output if self.table else locate(spark, given.output)
+        self.uri = given.output if self.table else to_uri(spark, given.output)
         self._suffix = "" if self.table else PurePosixPath(given.output.lower()).suffix
         self.format = "json" if (given.output_format or FORMATS.get(self._suffix)) == "jsonl" else "parquet"
 
@@ -83,25 +83,25 @@ class Destination:
         """An empty folder, such as a failed run leaves, does not count."""
         if self.table:
             return self._spark.catalog.tableExists(self.table)
-        if path := open_path(self._spark, self.place):
+        if path := open_path(self._spark, self.uri):
             return any(path.iterdir()) if path.is_dir() else path.exists()
-        return list_files(self._spark, literally(self.place)) is not None
+        return list_files(self._spark, escape_glob(self.uri)) is not None
 
     def folder(self) -> str | None:
         """Where the files are. A table that is yet to be made has none."""
         if not self.table:
-            return self.place
+            return self.uri
         return tables.location(self._spark, self.table) if self.exists() else None
 
-    def check_safe(self, source: Opened, model: str | None) -> None:
+    def check_safe(self, source: OpenedInput, model: str | None) -> None:
         """Refuses, even with --overwrite, an output that overlaps the input or that the executors cannot reach."""
         spark, name, folder = self._spark, self.given.output, self.folder()
-        if self._holds(source):
+        if self._contains(source):
             raise ClickException(f"{name} is, or holds, the input. Choose another --output.")
-        if folder and source.folder and holds(spark, source.folder, folder):
+        if folder and source.folder and contains(spark, source.folder, folder):
             raise ClickException(f"{name} is inside the input, and would be read with it. Choose another --output.")
-        needed = [locate(spark, str(path)) for path in (Path(), Path(model or "")) if path.exists()]
-        if folder and holds(spark, folder, *needed):
+        needed = [to_uri(spark, str(path)) for path in (Path(), Path(model or "")) if path.exists()]
+        if folder and contains(spark, folder, *needed):
             raise ClickException(f"{name} holds the model or the current folder. Give --output a folder of its own.")
         if written := folder or tables.database_location(spark, str(self.table)):
             check_shared(spark, written)
@@ -117,7 +117,7 @@ class Destination:
             return
         if not self.given.overwrite:
             fix = "delete it" if self.given.checkpoint else "pass --overwrite to replace an earlier output"
-            raise ClickException(f"{shown(self.place)} exists. Choose another --output, or {fix}.")
+            raise ClickException(f"{for_display(self.uri)} exists. Choose another --output, or {fix}.")
         self._earlier_files()
 
     def write(self, frame: DataFrame) -> None:
@@ -128,9 +128,9 @@ class Destination:
                 deletion.replace_table(frame, self.table)
             else:
                 frame.write.saveAsTable(self.table)
-            ownership.mark_table(self._spark, self.table)
-        elif not (folder := open_path(self._spark, self.place)):
-            frame.write.options(**self.options).save(self.place, self.format)
+            earlier_output.mark_table(self._spark, self.table)
+        elif not (folder := open_path(self._spark, self.uri)):
+            frame.write.options(**self.options).save(self.uri, self.format)
         elif replaces:
             with deletion.replacing(folder, earlier) as new:
                 self._fill(new, frame)
@@ -139,29 +139,29 @@ class Destination:
             self._fill(folder, frame)
 
     def _fill(self, empty: Path | HadoopPath, frame: DataFrame) -> None:
-        place = f"file:{empty}" if isinstance(empty, Path) else str(empty)
-        frame.write.options(**self.options).save(place, self.format, "append")
-        ownership.mark_folder(empty)
+        uri = f"file:{empty}" if isinstance(empty, Path) else str(empty)
+        frame.write.options(**self.options).save(uri, self.format, "append")
+        earlier_output.mark_folder(empty)
 
-    def _holds(self, source: Opened) -> bool:
+    def _contains(self, source: OpenedInput) -> bool:
         spark = self._spark
-        if self.table and self.place.lower() == source.place.lower():
+        if self.table and self.uri.lower() == source.uri.lower():
             return True
         if not (folder := self.folder()):
             return False
-        if holds(spark, folder, *filter(None, [source.folder])) or holds_any_file(spark, folder, source.places()):
+        if contains(spark, folder, *filter(None, [source.folder])) or contains_any_file(spark, folder, source.uris()):
             return True
         # One store may have names that nothing relates, such as a host's name and its address. A part's is unique.
-        parts = {(PurePosixPath(file.place).name, file.modified) for file in source.files}
-        found = list_files(spark, f"{literally(folder)}/part-*") if self.given.overwrite else None
-        names = ((PurePosixPath(file.place).name, file.modified) for file in found or ())
-        return any(ownership.PART.fullmatch(name) and (name, modified) in parts for name, modified in names)
+        parts = {(PurePosixPath(file.uri).name, file.modified) for file in source.files}
+        found = list_files(spark, f"{escape_glob(folder)}/part-*") if self.given.overwrite else None
+        names = ((PurePosixPath(file.uri).name, file.modified) for file in found or ())
+        return any(earlier_output.PART.fullmatch(name) and (name, modified) in parts for name, modified in names)
 
     def _earlier_files(self) -> list[str]:
         """Refuses what is not an earlier output. A table's files are left to its catalogue."""
         if not self.table:
-            return ownership.earlier_files(self._spark, self.place, self._known_by)
-        ownership.check_table(self._spark, self.table, self._known_by)
+            return earlier_output.earlier_files(self._spark, self.uri, self._expected_columns)
+        earlier_output.check_table(self._spark, self.table, self._expected_columns)
         return []
 
 

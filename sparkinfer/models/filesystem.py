@@ -20,7 +20,7 @@ def as_path(name: str | os.PathLike[str]) -> Path:
     return Path(text).expanduser().absolute()
 
 
-def holds(outer: Path, inner: Path) -> bool:
+def contains(outer: Path, inner: Path) -> bool:
     """Whether `inner` is `outer` or lies in it, through links, bind mounts, and disks that ignore letter case."""
     outer, inner = outer.resolve(), inner.resolve()
     if not outer.exists():

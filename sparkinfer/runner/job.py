@@ -16,7 +16,7 @@ from sparkinfer.models.source import ModelName, Source, resolve
 from sparkinfer.options import CommonOptions, Default, Device, Options, check_keywords
 from sparkinfer.tasks.base import Task
 from sparkinfer.tasks.catalogue import TaskType, task_for
-from sparkinfer.tasks.pipeline_settings import carry, restore
+from sparkinfer.tasks.inherited_arguments import with_pipeline_settings, with_saved_options
 
 NO_SOURCE = Source("no model", None, None, Path)
 
@@ -91,7 +91,9 @@ def _plan(
     source = NO_SOURCE if model is None and task_type.model_is_optional else resolve(model, keywords, cache)
     if source.saved_job.get("task") == task_type.name:
         was_saved |= all(isinstance(value, Default) for value in arguments.values())
-    given = restore(task_type, source.saved_job, carry(task_type, source.settings, {**arguments, **keywords}))
+    given = with_saved_options(
+        task_type, source.saved_job, with_pipeline_settings(task_type, source.settings, {**arguments, **keywords})
+    )
     given = {name: value.value if isinstance(value, Default) else value for name, value in given.items()}
     given.setdefault("on_error", task_type.default_on_error)
     if given.get("engine"):

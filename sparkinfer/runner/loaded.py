@@ -20,7 +20,7 @@ def get_or_load(identity: Hashable, gpu: int | None, load: Callable[[], Loaded])
     """Loads on first use. What is returned is good until the next call, which may evict it."""
     key = gpu, identity
     if key not in _loaded:
-        # A worker that Spark moved to another card must not keep memory on one that is now another's.
+        # A worker that Spark moved to another GPU must not keep memory on one that is now another's.
         for other in [k for k in _loaded if gpu is not None and k[0] not in (None, gpu)]:
             _loaded.pop(other).close()
         while len(_loaded) >= MOST_MODELS:

@@ -16,7 +16,7 @@ from sparkinfer.options import Device
 
 
 def task_placement(device: Device) -> Placement:
-    """Asked at every task: Spark gives a reused worker another card whenever it likes."""
+    """Asked at every task: Spark gives a reused worker another GPU whenever it likes."""
     context = TaskContext.get()
     threads = max(int(context.cpus()), 1) if context else os.cpu_count() or 1
     if context:
@@ -33,7 +33,7 @@ def task_placement(device: Device) -> Placement:
         visible = visible_gpus()
         first = _worker_slot()[0] if visible > 1 and context else 0
         gpus = [(first + i) % visible for i in range(visible)]
-        # With no assignment, every task that the node's cores allow may be on the cards at once.
+        # With no assignment, every task that the node's cores allow may be on the GPUs at once.
         share = min(visible * threads / (os.cpu_count() or 1), 1.0) if context else 1.0
     if device == "auto" and not (gpus and _torch_can_use_gpus()):
         if gpus:
@@ -53,17 +53,17 @@ def task_placement(device: Device) -> Placement:
 
 
 def local_indices(addresses: list[str], visible: str | None) -> list[int]:
-    """CUDA's numbers for Spark's addresses. `visible` is CUDA_VISIBLE_DEVICES, which renumbers the cards."""
+    """CUDA's numbers for Spark's addresses. `visible` is CUDA_VISIBLE_DEVICES, which renumbers the GPUs."""
     listed = [] if visible is None else [name.strip() for name in visible.split(",") if name.strip() not in ("", "-1")]
     if all(address in listed for address in addresses):
         return [listed.index(address) for address in addresses]
-    if len(listed) == len(addresses):  # The platform shows the task its own cards, and no others.
+    if len(listed) == len(addresses):  # The platform shows the task its own GPUs, and no others.
         return list(range(len(listed)))
     if all(address.isdigit() and (visible is None or int(address) < len(listed)) for address in addresses):
         return list(map(int, addresses))
     raise DeviceError(
         f"Spark gave this task the GPUs {addresses}, and CUDA_VISIBLE_DEVICES is {visible!r}. Make the discovery "
-        "script print the cards as that variable lists them, or as indices."
+        "script print the GPUs as that variable lists them, or as indices."
     )
 
 
@@ -90,7 +90,7 @@ def _torch_can_use_gpus() -> bool:
 def _worker_slot() -> tuple[int, BaseFileLock]:
     """The lowest number that no other worker on this node holds, and the lock that holds it until this one ends."""
     for number in count():
-        lock = FileLock(node_folder() / f"seat-{number}.lock", thread_local=False)
+        lock = FileLock(node_folder() / f"worker-slot-{number}.lock", thread_local=False)
         try:
             lock.acquire(blocking=False)
         except Timeout:

@@ -13,7 +13,7 @@ from pyspark.sql.types import ArrayType, StringType, StructType
 from sparkinfer.errors import OptionError
 from sparkinfer.spark.model_udf import job_of
 from sparkinfer.spark.udf import call_of
-from sparkinfer.tasks.entity_labels import POSITIONS, named_groups, refuse_unknown, with_synonyms
+from sparkinfer.tasks.entity_labels import POSITIONS, parse_labels, refuse_unknown, with_synonyms
 from sparkinfer.tasks.ner import Ner
 
 _ENTITY = "struct<word string, entity_group string, start int, end int, truncated boolean>"
@@ -31,7 +31,7 @@ def redact(text: Column | str, entities: Column | str, labels: Sequence[str] | s
         labels: The entity groups to mask, in any case. The default is all.
     """
     text, entities = (functions.col(c) if isinstance(c, str) else c for c in (text, entities))
-    wanted = None if labels is None else named_groups(labels)
+    wanted = None if labels is None else parse_labels(labels)
     if call := call_of(entities):
         task = job_of(call.udf).task()
         if not isinstance(task, Ner):

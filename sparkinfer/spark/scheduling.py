@@ -12,7 +12,7 @@ from sparkinfer.logs import warn_once
 from sparkinfer.options import check_positive
 from sparkinfer.spark.session import is_connect, is_local, setting
 
-_PARTITIONS_A_SLOT = 3
+_PARTITIONS_PER_SLOT = 3
 _EXECUTOR_GPUS, _TASK_GPUS = "spark.executor.resource.gpu.amount", "spark.task.resource.gpu.amount"
 
 # Two equal profiles that were built apart clash when they meet in one stage.
@@ -47,17 +47,17 @@ def with_inference(df: DataFrame, name: str, expression: Column, tasks_per_gpu: 
     if df.isStreaming:
         return result.mapInArrow(lambda batches: batches, result.schema, profile=profile)
 
-    def nothing(batches: Iterator[Any]) -> Iterator[Any]:
+    def no_rows(batches: Iterator[Any]) -> Iterator[Any]:
         yield from (batch for batch in batches if False)
 
     # A profile applies to its whole stage. Carried by an empty branch, it copies no row and hinders no filter.
-    return result.union(session.range(0, 1, 1, 1).mapInArrow(nothing, result.schema, profile=profile))
+    return result.union(session.range(0, 1, 1, 1).mapInArrow(no_rows, result.schema, profile=profile))
 
 
 def rebalance(df: DataFrame) -> DataFrame:
     """Repartitions to three times the tasks that the cluster runs at once, if there are too few partitions."""
-    slots = _slots(df.sparkSession)
-    return df if _known_partitions(df) >= slots else df.repartition(_PARTITIONS_A_SLOT * slots)
+    slots = _task_slots(df.sparkSession)
+    return df if _known_partitions(df) >= slots else df.repartition(_PARTITIONS_PER_SLOT * slots)
 
 
 def _profile_obstacle(session: SparkSession) -> str | None:
@@ -65,7 +65,7 @@ def _profile_obstacle(session: SparkSession) -> str | None:
         return "Spark 3 does not share a GPU through a profile"
     if is_local(session):
         return "local mode has no resource profiles"
-    return None if _number(session, _EXECUTOR_GPUS) else "the executors declare no GPUs"
+    return None if _numeric_setting(session, _EXECUTOR_GPUS) else "the executors declare no GPUs"
 
 
 def _profile(session: SparkSession, tasks_per_gpu: int) -> Any:
@@ -73,36 +73,39 @@ def _profile(session: SparkSession, tasks_per_gpu: int) -> Any:
 
     profiles = _profiles.setdefault(session if is_connect(session) else session.sparkContext, {})
     if tasks_per_gpu not in profiles:
-        cpus, cores = _number(session, "spark.task.cpus") or 1, _number(session, "spark.executor.cores")
+        cpus, cores = (
+            _numeric_setting(session, "spark.task.cpus") or 1,
+            _numeric_setting(session, "spark.executor.cores"),
+        )
         if cores:  # Each task needs a core as well.
-            cpus = max(min(cpus, cores // (tasks_per_gpu * _number(session, _EXECUTOR_GPUS))), 1)
-        # Rounded down, or six sixths would come to more than one card.
+            cpus = max(min(cpus, cores // (tasks_per_gpu * _numeric_setting(session, _EXECUTOR_GPUS))), 1)
+        # Rounded down, or six sixths would come to more than one GPU.
         requests = TaskResourceRequests().cpus(int(cpus)).resource("gpu", math.floor(1e4 / tasks_per_gpu) / 1e4)
         profiles[tasks_per_gpu] = ResourceProfileBuilder().require(requests).build
     return profiles[tasks_per_gpu]
 
 
-def _slots(session: SparkSession) -> int:
+def _task_slots(session: SparkSession) -> int:
     """The tasks that run at once, on the executors that are up or that the configuration promises."""
     if is_connect(session):  # A range has as many partitions as the cluster has cores.
         cores = session.range(1 << 16).select(functions.spark_partition_id()).distinct().count()
     else:
         cores = session.sparkContext.defaultParallelism
-    each = _number(session, "spark.executor.cores")
+    executor_cores = _numeric_setting(session, "spark.executor.cores")
     scales = setting(session, "spark.dynamicAllocation.enabled") == "true"
     promised = max(
-        _number(session, "spark.executor.instances"),
-        _number(session, "spark.dynamicAllocation.maxExecutors") % (2**31 - 1) * scales,
-        _number(session, "spark.databricks.clusterUsageTags.clusterMaxWorkers"),
-        _number(session, "spark.databricks.clusterUsageTags.clusterWorkers"),
-        _number(session, "spark.cores.max") // each if each else 0,
+        _numeric_setting(session, "spark.executor.instances"),
+        _numeric_setting(session, "spark.dynamicAllocation.maxExecutors") % (2**31 - 1) * scales,
+        _numeric_setting(session, "spark.databricks.clusterUsageTags.clusterMaxWorkers"),
+        _numeric_setting(session, "spark.databricks.clusterUsageTags.clusterWorkers"),
+        _numeric_setting(session, "spark.cores.max") // executor_cores if executor_cores else 0,
     )
-    running = cores // each if each else _running_executors(session)
+    running = cores // executor_cores if executor_cores else _running_executors(session)
     executors = 1 if is_local(session) else max(promised, running, 1)
-    total = cores if is_local(session) else max(executors * (each or cores // max(running, 1)), cores)
-    slots = total // (_number(session, "spark.task.cpus") or 1)
-    if gpus := _number(session, _EXECUTOR_GPUS):
-        slots = min(slots, executors * math.floor(gpus / (_number(session, _TASK_GPUS) or 1)))
+    total = cores if is_local(session) else max(executors * (executor_cores or cores // max(running, 1)), cores)
+    slots = total // (_numeric_setting(session, "spark.task.cpus") or 1)
+    if gpus := _numeric_setting(session, _EXECUTOR_GPUS):
+        slots = min(slots, executors * math.floor(gpus / (_numeric_setting(session, _TASK_GPUS) or 1)))
     return max(int(slots), 1)
 
 
@@ -129,5 +132,5 @@ def _known_partitions(df: DataFrame) -> int:
     return int(top.numPartitions()) if top.nodeName().startswith("Repartition") else 0
 
 
-def _number(session: SparkSession, name: str) -> float:
+def _numeric_setting(session: SparkSession, name: str) -> float:
     return float(setting(session, name) or 0)

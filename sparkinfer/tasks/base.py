@@ -185,7 +185,7 @@ def softmax(logits: Array) -> Array:
     return shifted
 
 
-def lead(logits: Array) -> Array:
+def top_two_gap(logits: Array) -> Array:
     """How far the largest of each row is above the next."""
     if logits.shape[1] < 2:
         return np.full(len(logits), np.inf)

@@ -8,7 +8,7 @@ from sparkinfer.models.prepared import Model
 from sparkinfer.options import Options, check_positive
 from sparkinfer.sequences import Array, Sequences
 from sparkinfer.tasks.base import Columns, Encoded, Task
-from sparkinfer.tasks.pieces import Cutter
+from sparkinfer.tasks.text_splitter import TextSplitter
 
 _Chunks = list[list[tuple[str, int, int]]]
 
@@ -32,7 +32,10 @@ class Chunking(Task[_Chunks]):
     def encode(self, columns: Columns) -> Encoded[_Chunks]:
         room = self.room(self.spec.tokenizer.single)
         chunks = [
-            [(text[a:b], a, b) for a, b in Cutter(self.model.tokenizer, text, room, self.prompt).pack(self.overlap)]
+            [
+                (text[a:b], a, b)
+                for a, b in TextSplitter(self.model.tokenizer, text, room, self.prompt).pack(self.overlap)
+            ]
             for text in columns[0]
         ]
         return Encoded(Sequences.of([]), np.empty(0, np.int64), np.zeros(len(chunks), bool), chunks)

@@ -9,7 +9,7 @@ from sparkinfer.models.outputs import Output
 from sparkinfer.models.prepared import Model
 from sparkinfer.options import Options, check_positive, check_value
 from sparkinfer.sequences import Array
-from sparkinfer.tasks.base import Columns, Encoded, Task, lead, list_array, softmax
+from sparkinfer.tasks.base import Columns, Encoded, Task, list_array, softmax, top_two_gap
 from sparkinfer.tasks.windows import assemble, pair_windows, truncated_pairs, weighted_mean
 
 Function = Literal["softmax", "sigmoid", "none"]
@@ -32,7 +32,7 @@ class Classification(Task[Array]):
         self.top_k = top_k
         self.labels = np.array(self.spec.labels, object)
         check_value("function_to_apply", function_to_apply, Function | None)
-        self.function = function_to_apply or self._own_function()
+        self.function = function_to_apply or self._default_function()
         self.result_type = pa.struct([*_SCORED, ("scores", pa.list_(_SCORED))]) if top_k else _SCORED
         if self.spec.tokenizer.pair:
             self.signatures = (("text",), ("text", "text_pair"))
@@ -77,7 +77,7 @@ class Classification(Task[Array]):
         with np.errstate(divide="ignore", invalid="ignore"):
             if self.function != "none":
                 scores = np.log(scores if self.function == "softmax" else scores / (1 - scores))
-            margins: Array = lead(scores)[encoded.owners]
+            margins: Array = top_two_gap(scores)[encoded.owners]
         return margins
 
     def row_scores(self, encoded: Encoded[Array], outputs: Array) -> Array:
@@ -89,7 +89,7 @@ class Classification(Task[Array]):
             return sigmoid
         return softmax(logits) if self.function == "softmax" else logits
 
-    def _own_function(self) -> Function:
+    def _default_function(self) -> Function:
         problem = self.spec.config.get("problem_type")
         if problem == "regression":
             return "none"

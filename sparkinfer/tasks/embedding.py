@@ -15,7 +15,7 @@ from sparkinfer.sequences import Array
 from sparkinfer.tasks.base import Columns, Encoded, Task, list_array
 from sparkinfer.tasks.chat import ChatEncoder, current_chat
 from sparkinfer.tasks.declared import refuse_unsupported
-from sparkinfer.tasks.windows import framed, weighted_mean
+from sparkinfer.tasks.windows import assemble_with_prompt, weighted_mean
 
 _BARE_WORD = re.compile(r"[A-Za-z]\w*([.-]\w+)*", re.ASCII)
 
@@ -67,7 +67,7 @@ class Embedding(Task[Array]):
             tokens = self.model.tokenizer.encode([self._cased(self.prompt + text) for text in columns[0]])
         cut = self.cut_rows(tokens.lengths, self.room(self.template))
         cut_windows = partial(self.windows, room=self.room(self.template, sum(self.frame)))
-        sequences, windows = framed(self.template, tokens, self.frame, cut_windows)
+        sequences, windows = assemble_with_prompt(self.template, tokens, self.frame, cut_windows)
         return Encoded(sequences, windows.rows, cut, windows.lengths)
 
     def decode(self, encoded: Encoded[Array], outputs: Array) -> pa.Array:

@@ -10,7 +10,7 @@ from sparkinfer.options import suggest
 _POSITION = "[BIESLUM]"
 """Begin, inside, end, single, last, unit or middle."""
 POSITIONS = f"^({_POSITION}[-_])+|[-_][BI]$"
-"""What `plain_name` leaves out. Spark's regular expressions read it too."""
+"""What `normalize_label` leaves out. Spark's regular expressions read it too."""
 
 _SYNONYMS = [
     {"PER", "PERS", "PERSON"},
@@ -42,24 +42,24 @@ def read_tags(labels: Sequence[str]) -> list[Tag]:
     return [Tag(label) for label in labels]
 
 
-def named_groups(labels: Sequence[str] | str) -> list[str]:
-    """The groups that a user asks to mask, as `plain_name` writes them. Commas may separate them."""
+def parse_labels(labels: Sequence[str] | str) -> list[str]:
+    """The groups that a user asks to mask, as `normalize_label` writes them. Commas may separate them."""
     given = list(labels) if isinstance(labels, Collection) and not isinstance(labels, str) else [labels]
     if not all(isinstance(label, str) for label in given):
         raise OptionError(f"labels must be strings, such as ['PER', 'LOC'], not {labels!r}.")
-    names = [plain_name(name) for label in given for name in label.split(",") if name.strip()]
+    names = [normalize_label(name) for label in given for name in label.split(",") if name.strip()]
     if not names:
         raise OptionError("labels names nothing, so nothing would be masked. Leave it out to mask every label.")
     return names
 
 
-def plain_name(label: str) -> str:
+def normalize_label(label: str) -> str:
     """In capitals and without a position, so that `per` and `B-PER` both name `PER`."""
     return re.sub(POSITIONS, "", label.strip().upper())
 
 
 def refuse_unknown(names: Sequence[str], groups: Collection[str]) -> None:
-    known = set(map(plain_name, groups))
+    known = set(map(normalize_label, groups))
     for name in names:
         if name not in known:
             raise OptionError(f"No entity is labelled {name!r}, so it would mask nothing. {suggest(name, known)}")

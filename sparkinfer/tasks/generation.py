@@ -13,7 +13,7 @@ from sparkinfer.sequences import Array
 from sparkinfer.tasks.base import Columns, Encoded
 from sparkinfer.tasks.chat import ChatEncoder, current_chat
 from sparkinfer.tasks.text_output import TextOutputTask
-from sparkinfer.tasks.windows import framed, truncated
+from sparkinfer.tasks.windows import assemble_with_prompt, truncated
 
 _NEW_TOKENS = 256
 
@@ -61,7 +61,7 @@ class Generation(TextOutputTask[None]):
         tokens = (self.chat or self.model.tokenizer).encode(texts)
         cut = self.cut_rows(tokens.lengths, self.room(self.template))
         keep = partial(truncated, room=self.room(self.template, sum(self.frame)), from_left=self.keeps_end)
-        sequences, windows = framed(self.template, tokens, self.frame, keep)
+        sequences, windows = assemble_with_prompt(self.template, tokens, self.frame, keep)
         return Encoded(sequences, windows.rows, cut, None)
 
     def decode(self, encoded: Encoded[None], outputs: Array) -> pa.Array:

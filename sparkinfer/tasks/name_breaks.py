@@ -4,7 +4,7 @@ import re
 
 import regex
 
-from sparkinfer.tasks.lines import LINE, LINE_BREAKS, unwrap
+from sparkinfer.tasks.line_wraps import LINE, LINE_BREAKS, unwrap
 
 _NEXT_LINE = re.compile(r"\r?\n *(\S+)")
 _BETWEEN_NAMES = regex.compile(rf"[{LINE_BREAKS}](?<=\b\p{{Lu}}\w*[ \t]*.)(?=\s*+\p{{Lu}})", regex.DOTALL)

@@ -14,9 +14,9 @@ from sparkinfer.models.outputs import Output
 from sparkinfer.models.prepared import Model
 from sparkinfer.options import Options, check_value, suggest
 from sparkinfer.sequences import Array, Sequences, ranges
-from sparkinfer.tasks.accents import Composed
-from sparkinfer.tasks.base import Columns, Encoded, Task, lead, list_array, softmax
-from sparkinfer.tasks.entity_labels import plain_name, read_tags
+from sparkinfer.tasks.accents import NormalizedTexts
+from sparkinfer.tasks.base import Columns, Encoded, Task, list_array, softmax, top_two_gap
+from sparkinfer.tasks.entity_labels import normalize_label, read_tags
 from sparkinfer.tasks.name_breaks import separate_names, unwrap_names
 from sparkinfer.tasks.passages import line_numbers, passages
 from sparkinfer.tasks.symbols import blank_unknown_symbols
@@ -32,14 +32,14 @@ _FIELDS = [
     ("start", pa.int32()),
     ("end", pa.int32()),
 ]
-_LONGEST_WHOLE = 256
+_MAX_UNSPLIT_TOKENS = 256
 """Taggers are trained on sentences. In a longer text they lose accuracy, well before their window ends."""
 
 
 @dataclass(frozen=True)
 class _State:
     texts: Sequence[str]
-    composed: Composed
+    normalized: NormalizedTexts
     words: Words
     lines: Array
     """The line of each token. A wrapped line counts as one."""
@@ -72,7 +72,7 @@ class Ner(Task[_State]):
         self.require_offsets()
         self.aggregation = aggregation
         self.ignore_labels = ignore_labels
-        self.longest_whole = options.max_length or _LONGEST_WHOLE
+        self.max_unsplit_tokens = options.max_length or _MAX_UNSPLIT_TOKENS
         # The field is in the type so that `redact` can tell, even from a column's name, that entities may be missing.
         self.result_type = pa.list_(pa.struct(_FIELDS + [("truncated", pa.bool_())] * (self.long_text == "truncate")))
         self.tags = read_tags(self.spec.labels)
@@ -101,7 +101,7 @@ class Ner(Task[_State]):
         for label in self.ignore_labels:
             # The default names "O", which a tagger of parts of speech lacks.
             if label != "O" and not (isinstance(label, str) and label in known):
-                advice = suggest(plain_name(str(label)), known)
+                advice = suggest(normalize_label(str(label)), known)
                 raise OptionError(f"ignore_labels has {label!r}, and no entity of this model is labelled so. {advice}")
         if self.ignore_labels and self.labels_every_word:
             raise ModelError(
@@ -110,11 +110,11 @@ class Ner(Task[_State]):
             )
 
     def encode(self, columns: Columns) -> Encoded[_State]:
-        template, composed = self.spec.tokenizer.single, Composed(columns[0])
-        unwrapped, room = list(map(unwrap_names, composed.texts)), self.room(template)
+        template, normalized = self.spec.tokenizer.single, NormalizedTexts(columns[0])
+        unwrapped, room = list(map(unwrap_names, normalized.texts)), self.room(template)
         words = self._find_words(unwrapped)
         cut = self.cut_rows(words.tokens.lengths, room)
-        longest = min(room, self.longest_whole - template.size)
+        longest = min(room, self.max_unsplit_tokens - template.size)
         rows, firsts, lengths = passages(unwrapped, words, np.where(cut, room, words.tokens.lengths), longest)
         read = ranges(firsts, lengths)
         windows, skipped, kept = overlapping_windows(
@@ -122,7 +122,7 @@ class Ner(Task[_State]):
         )
         sequences = assemble(template, windows)
         labelling = ranges(sequences.starts + len(template.specials[0]) + skipped, kept)
-        state = _State(columns[0], composed, words, line_numbers(unwrapped, words), read, labelling)
+        state = _State(columns[0], normalized, words, line_numbers(unwrapped, words), read, labelling)
         return Encoded(sequences, rows[windows.rows], cut, state)
 
     def _find_words(self, texts: list[str]) -> Words:
@@ -163,7 +163,7 @@ class Ner(Task[_State]):
         starts = np.minimum.reduceat(np.where(solid, words.starts[tokens], np.iinfo(np.int32).max), units[firsts])
         ends = np.maximum.reduceat(np.where(solid, words.ends[tokens], 0), units[firsts])
         rows, labels = rows[units[firsts]], labels[firsts]
-        starts, ends = (state.composed.original_offsets(rows, offsets) for offsets in (starts, ends))
+        starts, ends = (state.normalized.original_offsets(rows, offsets) for offsets in (starts, ends))
         found = ~self.ignored[labels] & (starts < ends)
         return Entities(rows[found], self.groups[labels[found]], scores[found], starts[found], ends[found])
 
@@ -173,7 +173,7 @@ class Ner(Task[_State]):
             state.outputs[state.words.begins_word[state.tokens]] if self.aggregation == "first" else state.outputs
         )
         gaps = np.full(len(outputs), np.inf)
-        gaps[deciding] = lead(outputs[deciding])
+        gaps[deciding] = top_two_gap(outputs[deciding])
         return np.minimum.reduceat(gaps, sequences.starts)
 
     def _unit_probabilities(self, probabilities: Array, units: Array) -> Array:

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from sparkinfer.sequences import Array
-from sparkinfer.tasks.lines import LINE
+from sparkinfer.tasks.line_wraps import LINE
 from sparkinfer.tasks.sentences import split_sentences
 from sparkinfer.tasks.words import Words
 
@@ -21,7 +21,7 @@ def line_numbers(texts: Sequence[str], words: Words) -> Array:
     return begins[:-1].cumsum()
 
 
-def passages(texts: Sequence[str], words: Words, read: Array, longest_whole: int) -> tuple[Array, Array, Array]:
+def passages(texts: Sequence[str], words: Words, read: Array, max_unsplit_tokens: int) -> tuple[Array, Array, Array]:
     """What a model is to read apart: a short text whole, and a longer one by its sentences.
 
     Gives each passage's row, its first token among those of all rows, and its length.
@@ -32,7 +32,7 @@ def passages(texts: Sequence[str], words: Words, read: Array, longest_whole: int
     rows, firsts, lengths = [], [], []
     for row, (origin, count) in enumerate(zip(words.tokens.starts.tolist(), read.tolist(), strict=True)):
         cuts = [origin, origin + count]
-        if count > longest_whole:
+        if count > max_unsplit_tokens:
             starts = [start for start, _ in split_sentences(texts[row][: words.ends[cuts[1] - 1]], "en")[1:]]
             cuts = sorted({*cuts, *np.minimum(_first_tokens(words, row, starts), cuts[1]).tolist()})
         rows += [row] * (len(cuts) - 1)

@@ -11,7 +11,7 @@ from sparkinfer.models.outputs import Output
 from sparkinfer.models.prepared import Model
 from sparkinfer.options import Options, check_positive, check_value
 from sparkinfer.sequences import Array, ranges
-from sparkinfer.tasks.accents import Composed
+from sparkinfer.tasks.accents import NormalizedTexts
 from sparkinfer.tasks.base import Columns, Encoded, Task, softmax
 from sparkinfer.tasks.windows import Windows, assemble, first_windows
 from sparkinfer.tasks.words import Words, find_words
@@ -23,7 +23,7 @@ _CANDIDATES = 12
 
 @dataclass(frozen=True)
 class _State:
-    contexts: Composed
+    contexts: NormalizedTexts
     words: Words
     windows: Windows
     firsts: Array
@@ -52,7 +52,10 @@ class QuestionAnswering(Task[_State]):
 
     def encode(self, columns: Columns) -> Encoded[_State]:
         template, room = self.pair_template, self.room(self.pair_template)
-        questions, contexts = self.model.tokenizer.encode(Composed(columns[0]).texts), Composed(columns[1])
+        questions, contexts = (
+            self.model.tokenizer.encode(NormalizedTexts(columns[0]).texts),
+            NormalizedTexts(columns[1]),
+        )
         words = find_words(self.model.tokenizer, contexts.texts)
         lengths = words.tokens.lengths
         # A question is cut only where it would leave the context less than a quarter of the window.

@@ -15,13 +15,13 @@ from sparkinfer.models.prepared import NO_MODEL, Model
 from sparkinfer.options import Options
 from sparkinfer.sequences import Array, Sequences
 from sparkinfer.tasks.base import Columns, Encoded, Task
-from sparkinfer.tasks.entity_labels import named_groups, plain_name, refuse_unknown
-from sparkinfer.tasks.escapes import unescape
-from sparkinfer.tasks.lines import LINE_BREAKS
+from sparkinfer.tasks.entity_labels import normalize_label, parse_labels, refuse_unknown
+from sparkinfer.tasks.line_wraps import LINE_BREAKS
 from sparkinfer.tasks.ner import Aggregation, Ner
 from sparkinfer.tasks.patterns.search import LABELS, WRAP, Found, find_values
-from sparkinfer.tasks.rewriting import Rewritten
+from sparkinfer.tasks.rewritten_text import RewrittenText
 from sparkinfer.tasks.symbols import blank_symbols
+from sparkinfer.tasks.unescaping import unescape
 from sparkinfer.tasks.words import LETTER
 
 # O'Brien and Smith-Jones are one word each. The ends of "Anna's" and "London-based" are not part of the name.
@@ -32,7 +32,7 @@ _PART_OF_A_LINE = regex.compile(rf"[^\s>](?:[^{LINE_BREAKS}]*\S)?")
 
 
 class _State(NamedTuple):
-    texts: list[Rewritten]
+    texts: list[RewrittenText]
     tagging: Encoded[Any] | None
 
 
@@ -61,14 +61,14 @@ class Redaction(Task[_State]):
             self.tagger = Ner(model, options, "simple" if aggregation == "none" else aggregation, ["O", *ignore_labels])
             groups += list(self.tagger.groups[~self.tagger.ignored])
         self.masks_all = labels is None
-        wanted = list(map(plain_name, groups)) if labels is None else named_groups(labels)
+        wanted = list(map(normalize_label, groups)) if labels is None else parse_labels(labels)
         if not self.tagger and (others := [name for name in wanted if name not in LABELS]):
             raise OptionError(
                 f"Only {', '.join(LABELS)} are found without a model. {others[0]!r} needs a model that tags it, "
                 "such as dslim/bert-base-NER."
             )
         refuse_unknown(wanted, groups)
-        self.masked = {group for group in groups if plain_name(group) in wanted}
+        self.masked = {group for group in groups if normalize_label(group) in wanted}
 
     def refuse_mistakes(self) -> None:
         if self.tagger and self.tagger.labels_every_word and self.masks_all:
@@ -119,14 +119,14 @@ def _whole_words(text: str, entities: list[Found]) -> list[Found]:
         first, last = bisect_right(ends, start), bisect_left(starts, end) - 1
         if first <= last:
             start, end = min(start, starts[first]), max(end, ends[last])
-        if widened and _goes_on(text, widened[-1], Found(start, end, label)):
+        if widened and _continues_entity(text, widened[-1], Found(start, end, label)):
             widened[-1] = widened[-1]._replace(end=end)
         else:
             widened.append(Found(start, end, label))
     return widened
 
 
-def _goes_on(text: str, before: Found, after: Found) -> bool:
+def _continues_entity(text: str, before: Found, after: Found) -> bool:
     """Models often begin a new entity within "J. R. Smith"."""
     if after.start < before.end:
         return True
@@ -134,7 +134,7 @@ def _goes_on(text: str, before: Found, after: Found) -> bool:
     return is_next and after.label == before.label
 
 
-def _mask(text: Rewritten, spans: list[Found]) -> str:
+def _mask(text: RewrittenText, spans: list[Found]) -> str:
     """The text as given, with the spans of its rewritten form masked."""
     if not spans:
         return text.given

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import sentencex
 
-from sparkinfer.tasks.lines import LINE, Span, unwrap
+from sparkinfer.tasks.line_wraps import LINE, Span, unwrap
 
 _BREAKS = [re.compile(pattern) for pattern in (r"[.!?;:]\s|[。！？；：]", r"[,)]\s|[，、]", r"\s")]
 _QUOTES = re.compile(r"""["“”„«»‹›「」『』()（）]|(?<!\w)['‘’]|['‘’](?!\w)""")

@@ -12,11 +12,11 @@ from sparkinfer.options import Options, check_value
 from sparkinfer.sequences import Array
 from sparkinfer.tasks.base import Columns, Encoded
 from sparkinfer.tasks.declared import declared_tasks
-from sparkinfer.tasks.pieces import Cutter
 from sparkinfer.tasks.text_output import TextOutputTask
-from sparkinfer.tasks.windows import framed, truncated
+from sparkinfer.tasks.text_splitter import TextSplitter
+from sparkinfer.tasks.windows import assemble_with_prompt, truncated
 
-_SHORTEST_SOURCE = 2
+_MIN_SOURCE_RATIO = 2
 """In minimum lengths of a summary. From less, T5 and BART make up facts to reach that minimum."""
 
 _Short = dict[int, str]
@@ -38,7 +38,7 @@ class Summarization(TextOutputTask[_Short]):
         self.frame = len(model.tokenizer.encode([self.prefix.rstrip(" ")]).ids), 0
         self.set_generation(declared, generation)
         minimum = self.settings.get("min_new_tokens") or self.settings.get("min_length") or 0
-        self.shortest = _SHORTEST_SOURCE * minimum
+        self.shortest = _MIN_SOURCE_RATIO * minimum
 
     def refuse_mistakes(self) -> None:
         if self.lacks_prefix:
@@ -56,7 +56,7 @@ class Summarization(TextOutputTask[_Short]):
         if self.long_text == "window" and (tokens.lengths > room).any():
             # Even parts: a short last one would be padded out to the minimum length with invention.
             parts = [
-                [text[a:b] for a, b in Cutter(tokenizer, text, room, self.prefix).pack(even=True)]
+                [text[a:b] for a, b in TextSplitter(tokenizer, text, room, self.prefix).pack(even=True)]
                 if length > room and not short
                 else [text]
                 for text, length, short in zip(texts, tokens.lengths, is_short, strict=True)
@@ -67,7 +67,7 @@ class Summarization(TextOutputTask[_Short]):
         cut &= ~is_short
         asked = np.flatnonzero(~is_short[owners])
         keep = partial(truncated, room=self.room(template, self.frame[0]), from_left=self.spec.tokenizer.truncates_left)
-        sequences, _ = framed(template, tokens.take(asked), self.frame, keep)
+        sequences, _ = assemble_with_prompt(template, tokens.take(asked), self.frame, keep)
         short_rows = {row: columns[0][row].strip() for row in np.flatnonzero(is_short).tolist()}
         return Encoded(sequences, owners[asked], cut, short_rows)
 

@@ -16,23 +16,23 @@ from sparkinfer.options import Options, check_value
 from sparkinfer.sequences import Array, Sequences
 from sparkinfer.tasks.base import Columns, Encoded, Refusal
 from sparkinfer.tasks.languages import Route, directions, find_code, iso_code
-from sparkinfer.tasks.lines import Span
-from sparkinfer.tasks.rich_text.attempts import Result, translate
+from sparkinfer.tasks.line_wraps import Span
 from sparkinfer.tasks.rich_text.keep import Keep, UserTerms
+from sparkinfer.tasks.rich_text.marked_sentence import Sentence
 from sparkinfer.tasks.rich_text.marks import has_letter
-from sparkinfer.tasks.rich_text.sentence import Sentence
-from sparkinfer.tasks.rich_text.turns import Output, Turns
+from sparkinfer.tasks.rich_text.sentence_translation import Result, translate
+from sparkinfer.tasks.rich_text.turns import Translated, Turns
 from sparkinfer.tasks.rich_text.vocabulary import Vocabulary
 from sparkinfer.tasks.text_output import TextOutputTask
 
 if TYPE_CHECKING:
     from sparkinfer.tasks.rich_text.document import Document
 
-_is_mere_space = re.compile("[ \u3000\u200b]*").fullmatch
+_is_plain_space = re.compile("[ \u3000\u200b]*").fullmatch
 
 
 @dataclass
-class _Piece:
+class _PendingSentence:
     """A sentence on its way through the model."""
 
     row: int
@@ -47,7 +47,7 @@ class _Piece:
 @dataclass(frozen=True)
 class _State:
     texts: Sequence[str]
-    pieces: list[_Piece]
+    pieces: list[_PendingSentence]
 
 
 class Translation(TextOutputTask[_State]):
@@ -77,7 +77,7 @@ class Translation(TextOutputTask[_State]):
         if source_lang is None:
             self.signatures = (("text", "language"),) if len(sources) > 1 else (("text",), ("text", "language"))
         elif self.directions.route(source_lang) is None:
-            raise OptionError(self._lacks(repr(source_lang)))
+            raise OptionError(self._unsupported_source(repr(source_lang)))
         self.source = source_lang or next(iter(sources), "en")
         if "max_new_tokens" not in generation and not options.max_length and self.long_text == "window":
             # A translation is often longer than its source, and must fit the model's limit on output.
@@ -124,20 +124,20 @@ class Translation(TextOutputTask[_State]):
     def follow_up(self, encoded: Encoded[_State], outputs: Array) -> Encoded[_State] | None:
         texts = self.texts_of(outputs, marks_unknown=self.unknown_id is not None)
         answers = zip(texts, self.reached_limit(outputs).tolist(), strict=True)
-        going_on = []
+        unfinished = []
         for piece in (piece for piece in encoded.state.pieces if piece.asked):
             room = self.room(piece.route.template)
             sent = [
-                Output(text, is_cut or len(ids) > room or UNKNOWN_CHARACTER in text or not text)
+                Translated(text, is_cut or len(ids) > room or UNKNOWN_CHARACTER in text or not text)
                 for ids, (text, is_cut) in zip(piece.asked, islice(answers, len(piece.asked)), strict=True)
             ]
             try:
-                going_on.append((piece, piece.turns.send(sent)))
+                unfinished.append((piece, piece.turns.send(sent)))
             except StopIteration as finished:
                 piece.asked, piece.result = [], finished.value
-        if not going_on:
+        if not unfinished:
             return None
-        self._ask(going_on)
+        self._tokenize_requests(unfinished)
         return self._encoded(encoded.state, encoded.cut)
 
     def decode(self, encoded: Encoded[_State], outputs: Array) -> pa.Array:
@@ -160,10 +160,10 @@ class Translation(TextOutputTask[_State]):
 
     def _begin(
         self, sentences: list[tuple[int, Span, Sentence]], documents: dict[int, "Document"], routes: dict[int, Route]
-    ) -> list[_Piece]:
+    ) -> list[_PendingSentence]:
         """The first turn of each sentence. Under long_text="window", one that is too long is split until it fits."""
-        pieces = [_Piece(row, s.span, routes[row], translate(s, self.vocabulary)) for row, _, s in sentences]
-        self._ask([(piece, next(piece.turns)) for piece in pieces])
+        pieces = [_PendingSentence(row, s.span, routes[row], translate(s, self.vocabulary)) for row, _, s in sentences]
+        self._tokenize_requests([(piece, next(piece.turns)) for piece in pieces])
         fitting, shorter = [], []
         for piece, (row, (start, end), _) in zip(pieces, sentences, strict=True):
             size, room = len(piece.asked[0]), self.room(piece.route.template)
@@ -173,7 +173,7 @@ class Translation(TextOutputTask[_State]):
                 shorter += [(row, *found) for found in documents[row].split((start, end), size // room + 1)]
         return fitting + self._begin(shorter, documents, routes) if shorter else fitting
 
-    def _ask(self, requests: list[tuple[_Piece, list[str]]]) -> None:
+    def _tokenize_requests(self, requests: list[tuple[_PendingSentence, list[str]]]) -> None:
         sources = [piece.route.prefix + text for piece, texts in requests for text in texts]
         tokens = iter(self.model.tokenizer.encode(sources).tolist())
         for piece, texts in requests:
@@ -199,7 +199,9 @@ class Translation(TextOutputTask[_State]):
         if lacking := {row: name for row, name in enumerate(languages) if name not in routes}:
             # What is no language code may be the user's text, in the wrong column.
             unnamed = "a value that is no language code"
-            raise Refusal({row: self._lacks(repr(x) if iso_code(x) else unnamed) for row, x in lacking.items()})
+            raise Refusal(
+                {row: self._unsupported_source(repr(x) if iso_code(x) else unnamed) for row, x in lacking.items()}
+            )
         return routes
 
     def _is_target(self, language: str) -> bool:
@@ -210,11 +212,11 @@ class Translation(TextOutputTask[_State]):
             codes.append(self.target)
         return find_code(language, codes) == find_code(self.target, codes)
 
-    def _lacks(self, source: str) -> str:
+    def _unsupported_source(self, source: str) -> str:
         sources = ", ".join(sorted(self.directions.routes)) or "named by ISO codes such as 'en'"
         return f"This model does not translate from {source}. Its sources for this target are {sources}."
 
 
 def _gap(between: str, otherwise: str) -> str:
     """What lies between sentences is kept as it is, unless it is just the space that parts them."""
-    return otherwise if len(between) < 3 and _is_mere_space(between) else between
+    return otherwise if len(between) < 3 and _is_plain_space(between) else between

@@ -102,7 +102,7 @@ def assemble(template: Template, *texts: Windows) -> Sequences:
     return Sequences(np.concatenate(pool)[chosen], lengths.sum(axis=1), types)
 
 
-def framed(
+def assemble_with_prompt(
     template: Template, tokens: Sequences, frame: tuple[int, int], cut: Callable[[Sequences], Windows]
 ) -> tuple[Sequences, Windows]:
     """The model's input for rows that open and close with this many tokens of a prompt, and their windows.

@@ -13,8 +13,8 @@ from sparkinfer.runner.job import plan
 from sparkinfer.spark.model_udf import as_udf
 from sparkinfer.spark.udf import ModelUdf, arrow_type
 from sparkinfer.tasks.catalogue import BY_PIPELINE
+from sparkinfer.tasks.inherited_arguments import with_pipeline_settings
 from sparkinfer.tasks.pipeline import Pipeline, spell_schema
-from sparkinfer.tasks.pipeline_settings import carry
 
 
 def pipeline_udf(
@@ -43,4 +43,4 @@ def pipeline_udf(
     if schema is not None:
         raise OptionError(f"{task} runs as {own.name}_udf, which has its own schema. Leave schema out.")
     check_keywords(options, own.keywords)
-    return as_udf(plan(own, model, options, **carry(own, languages | dict(parameters or {}), {})))
+    return as_udf(plan(own, model, options, **with_pipeline_settings(own, languages | dict(parameters or {}), {})))

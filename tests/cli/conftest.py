@@ -46,7 +46,7 @@ def translate(spark, command, marian):
 @pytest.fixture
 def viewfs(spark, tmp_path):
     """A filesystem of Hadoop's that is not `file:`, and is the default. Its /p and /alias are both `tmp_path`."""
-    from sparkinfer.cli.starting import session  # `pytest -m gpu` loads this file, and runs without pyspark.
+    from sparkinfer.cli.spark_session import session  # `pytest -m gpu` loads this file, and runs without pyspark.
 
     settings = {"fs.defaultFS": "viewfs://nn", "fs.viewfs.impl.disable.cache": "true"}
     settings |= {f"fs.viewfs.mounttable.nn.link./{mount}": tmp_path.as_uri() for mount in ("p", "alias")}

@@ -5,8 +5,8 @@ from decimal import Decimal
 import pytest
 from click import ClickException
 
-from sparkinfer.cli.reading import Input, open_input
-from sparkinfer.cli.starting import session
+from sparkinfer.cli.reading import InputFlags, open_input
+from sparkinfer.cli.spark_session import session
 from tests.files import write
 
 CLEAN = 'id,text\n007,"Zürich, ""the"" city\nat night"\n#2,5" disk; C:\\\n3,\n'
@@ -18,7 +18,7 @@ def read(spark, tmp_path):
     def run(files, source=None, **flags):
         write(tmp_path, files)
         defaults = {"column": "text", "format": None, "encoding": "utf-8", "delimiter": None, "skip_rows": 0}
-        given = Input(str(tmp_path / (next(iter(files)) if source is None else source)), **defaults | flags)
+        given = InputFlags(str(tmp_path / (next(iter(files)) if source is None else source)), **defaults | flags)
         with session(None, {}, tables=False):
             opened = open_input(spark, given)
             rows = opened.frame.collect()

@@ -1,7 +1,7 @@
 import os
 import time
 
-from sparkinfer.cli.trial import watch_gpu
+from sparkinfer.cli.measurement import watch_gpu
 from sparkinfer.cli.tuning import Candidate, Outcome, agrees, best
 from tests.tiny import SENTENCES
 
@@ -39,7 +39,7 @@ def test_agreement_needs_the_same_labels_and_close_numbers():
     assert not agrees([0.006, 0.008], [0.008, 0.006]) and not agrees("a", "b")
 
 
-def test_gpu_use_is_read_for_the_visible_card(tmp_path, monkeypatch):
+def test_gpu_use_is_read_for_the_visible_gpu(tmp_path, monkeypatch):
     fake, asked = tmp_path / "nvidia-smi", tmp_path / "asked"
     fake.write_text(f'#!/bin/sh\nprintf "0\\n80\\n90\\n"\necho "$@" > {asked}.new\nmv {asked}.new {asked}\n')
     fake.chmod(0o755)

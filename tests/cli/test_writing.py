@@ -11,10 +11,10 @@ from pyspark.sql import functions
 
 from sparkinfer.cli import shared_disk
 from sparkinfer.cli.main import explain
-from sparkinfer.cli.paths import _holds
-from sparkinfer.cli.reading import Input, open_input
-from sparkinfer.cli.starting import session
-from sparkinfer.cli.writing import Destination, Output
+from sparkinfer.cli.paths import _contains
+from sparkinfer.cli.reading import InputFlags, open_input
+from sparkinfer.cli.spark_session import session
+from sparkinfer.cli.writing import Destination, OutputFlags
 from tests.files import files_in, write
 
 
@@ -25,8 +25,8 @@ def save(spark, tmp_path):
 
     def run(output, result="upper(text)", source=tmp_path / "in", column="translation", output_format=None, **conf):
         with session(None, conf, tables=False):
-            opened = open_input(spark, Input(str(source), "text", None, "utf-8", None, 0))
-            destination = Destination(spark, Output(str(output), output_format, column, True, None, 1, 10), "text")
+            opened = open_input(spark, InputFlags(str(source), "text", None, "utf-8", None, 0))
+            destination = Destination(spark, OutputFlags(str(output), output_format, column, True, None, 1, 10), "text")
             destination.check_safe(opened, None)
             destination.check_free()
             destination.write(opened.frame.withColumn(column, functions.expr(result)))
@@ -129,9 +129,9 @@ def test_the_input_is_known_under_any_spelling(viewfs, save, tmp_path):
 
 
 def test_a_port_or_another_scheme_for_one_store_hides_no_overlap():
-    assert _holds("hdfs://NN/p", "hdfs://nn:8020/p/in") and _holds("s3://bucket", "s3a://bucket/in")
+    assert _contains("hdfs://NN/p", "hdfs://nn:8020/p/in") and _contains("s3://bucket", "s3a://bucket/in")
     assert not any(
-        _holds("hdfs://nn/p", other) for other in ("hdfs://other/p", "hdfs://nn/past", "gs://nn/p", "file:/p")
+        _contains("hdfs://nn/p", other) for other in ("hdfs://other/p", "hdfs://nn/past", "gs://nn/p", "file:/p")
     )
 
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from itertools import islice
 
-from sparkinfer.tasks.lines import Span
+from sparkinfer.tasks.line_wraps import Span
+from sparkinfer.tasks.rich_text.marked_sentence import STAND_INS, Phrase, tokenize, unused_names
 from sparkinfer.tasks.rich_text.marks import has_letter, is_word_character
-from sparkinfer.tasks.rich_text.sentence import STAND_INS, Phrase, tokenize, unused_names
 from sparkinfer.tasks.rich_text.turns import Turns, translate_alone
 from sparkinfer.tasks.rich_text.vocabulary import Vocabulary
 

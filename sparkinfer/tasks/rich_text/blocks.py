@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from markdown_it import MarkdownIt
 
-from sparkinfer.tasks.lines import LIST_MARKER
+from sparkinfer.tasks.line_wraps import LIST_MARKER
 from sparkinfer.tasks.rich_text.marks import Kind, Mark
 from sparkinfer.tasks.rich_text.pasted_code import find_pasted_code
 

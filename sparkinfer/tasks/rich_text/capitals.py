@@ -2,8 +2,8 @@
 
 import regex
 
+from sparkinfer.tasks.rich_text.marked_sentence import Part, Sentence
 from sparkinfer.tasks.rich_text.marks import Kind
-from sparkinfer.tasks.rich_text.sentence import Part, Sentence
 from sparkinfer.tasks.rich_text.vocabulary import Vocabulary
 
 _WORD = regex.compile(r"(?<![\p{L}\p{N}])\p{Lu}[\p{Lu}\p{M}]*+(?:['’]\p{Lu}{1,2})?(?![\p{L}\p{N}]|\.\p{Lu})")

@@ -7,18 +7,18 @@ from itertools import pairwise
 
 import regex
 
-from sparkinfer.tasks.lines import Span
+from sparkinfer.tasks.line_wraps import Span
 from sparkinfer.tasks.rich_text.blocks import find_blocks
-from sparkinfer.tasks.rich_text.boundaries import shown_to_splitter, with_sentence_ends
-from sparkinfer.tasks.rich_text.elements import find_raw_text, pair_markers
-from sparkinfer.tasks.rich_text.escapes import find_escapes
+from sparkinfer.tasks.rich_text.html_elements import find_raw_text, pair_markers
 from sparkinfer.tasks.rich_text.inline import find_inline
 from sparkinfer.tasks.rich_text.keep import UserTerms
-from sparkinfer.tasks.rich_text.labels import is_signature, is_untranslatable
 from sparkinfer.tasks.rich_text.layout import find_layout
-from sparkinfer.tasks.rich_text.literals import RULE, find_literals
+from sparkinfer.tasks.rich_text.marked_sentence import Part, Sentence
 from sparkinfer.tasks.rich_text.marks import Kind, Mark, View, has_letter, merge, overwrite
-from sparkinfer.tasks.rich_text.sentence import Part, Sentence
+from sparkinfer.tasks.rich_text.protected_spans import RULE, find_literals
+from sparkinfer.tasks.rich_text.sentence_ends import shown_to_splitter, with_sentence_ends
+from sparkinfer.tasks.rich_text.short_texts import is_signature, is_untranslatable
+from sparkinfer.tasks.rich_text.string_escapes import find_escapes
 from sparkinfer.tasks.rich_text.vocabulary import Vocabulary
 from sparkinfer.tasks.sentences import split_evenly, split_lines
 

@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt, rules_inline
 from markdown_it.common.utils import normalizeReference
 from markdown_it.rules_inline import StateInline
 
-from sparkinfer.tasks.lines import is_function_word
+from sparkinfer.tasks.line_wraps import is_function_word
 from sparkinfer.tasks.rich_text.marks import Kind, Mark, is_word_character
 
 _Rule = Callable[[StateInline, bool], bool]

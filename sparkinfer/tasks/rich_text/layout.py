@@ -4,7 +4,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator
 
-from sparkinfer.tasks.lines import LINE, LIST_MARKER, find_wraps
+from sparkinfer.tasks.line_wraps import LINE, LIST_MARKER, find_wraps
 from sparkinfer.tasks.rich_text.blocks import CELL_BORDER
 from sparkinfer.tasks.rich_text.marks import Kind, Mark, View, merge, overwrite
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import regex
 
-from sparkinfer.tasks.lines import Span
+from sparkinfer.tasks.line_wraps import Span
 
 WORD_CHARACTER = (
     r"[[\p{L}\p{M}\p{N}]--[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]]"

@@ -8,17 +8,17 @@ from collections.abc import Generator
 from typing import NamedTuple, TypeVar
 
 
-class Output(NamedTuple):
+class Translated(NamedTuple):
     text: str
     is_cut: bool
     """Whether some of the source or of its translation was lost."""
 
 
 _Returned = TypeVar("_Returned")
-Turns = Generator[list[str], list[Output], _Returned]
+Turns = Generator[list[str], list[Translated], _Returned]
 
 
-def translate_alone(fragments: list[str]) -> Turns[list[Output]]:
+def translate_alone(fragments: list[str]) -> Turns[list[Translated]]:
     """Without the full stop that a model adds to a few words, as if they were a sentence."""
     outputs = (yield fragments) if fragments else []
     return [

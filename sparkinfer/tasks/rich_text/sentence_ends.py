@@ -4,7 +4,7 @@ import re
 
 import regex
 
-from sparkinfer.tasks.lines import is_linking, opens_sentence
+from sparkinfer.tasks.line_wraps import ends_with_linking_word, opens_sentence
 from sparkinfer.tasks.rich_text.marks import Kind, Mark
 
 _SHOWN = {
@@ -71,4 +71,4 @@ def _find_space_after_sentence(text: str, mark: Mark) -> int | None:
 
 def _follows_clause(text: str, mark: Mark) -> bool:
     before = _WORDS_BEFORE.search(text, max(mark.start - 30, 0), mark.start)
-    return bool(before and not is_linking(before[1]))
+    return bool(before and not ends_with_linking_word(before[1]))

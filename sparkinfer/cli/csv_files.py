@@ -13,12 +13,12 @@ from click import ClickException
 from pyspark.sql import Column, DataFrame, functions
 from pyspark.sql.types import StringType, StructField, StructType
 
-from sparkinfer.cli.columns import column, find, listed, repeated
-from sparkinfer.cli.listing import suffix_of
+from sparkinfer.cli.columns import column, find_column, first_duplicate, format_names
+from sparkinfer.cli.input_files import suffix_of
 
 _DELIMITERS = ",;\t|"
-_BETWEEN = "\x1f"
-_PADDING = f" \t\r\n{_BETWEEN}"
+_SEPARATOR = "\x1f"
+_PADDING = f" \t\r\n{_SEPARATOR}"
 _BREAK = r"\r\n?"
 _LOOK_AHEAD = 100
 _ESCAPED = re.compile(r'"[^"]*""(?:[^"]|"")*"')
@@ -41,7 +41,7 @@ def scan_csv(texts: Texts, wanted: str, delimiter: str | None, skip_rows: int, q
         if quoted.delimiter == "\t" and (plain := _if_readable(reading(False), texts)):
             return plain
         raise
-    if not quoted.swallowing:
+    if not quoted.suspect_quote:
         return quoted
     plain = _if_readable(reading(False), texts)
     is_tabular_tsv = quoted.delimiter == "\t" and len(quoted.names) > 1
@@ -50,7 +50,7 @@ def scan_csv(texts: Texts, wanted: str, delimiter: str | None, skip_rows: int, q
     if not plain and not is_tabular_tsv:
         return quoted
     raise ClickException(
-        f"{quoted.swallowing} opens a quote that takes in the lines below it, which look like rows of their own. "
+        f"{quoted.suspect_quote} opens a quote that takes in the lines below it, which look like rows of their own. "
         "Pass --no-quotes if they are, or --quotes if they are one text."
     )
 
@@ -67,7 +67,7 @@ class Csv:
     delimiter: str | None
     skip_rows: int
     quotes: bool
-    swallowing: str | None = None
+    suspect_quote: str | None = None
     """The first line whose quoted field may be several rows."""
     has_escapes: bool = False
     """Whether a reading without quotes has met a field that was plainly quoted."""
@@ -116,8 +116,8 @@ class Csv:
                 )
             if "\0" in (joined := self._joined(cells)):
                 raise ClickException(f"Line {line} of {file} has a zero byte, which Spark misreads. Remove it.")
-            if self.quotes and not self.swallowing and self._may_be_rows(cells):
-                self.swallowing = f"Line {line} of {file}"
+            if self.quotes and not self.suspect_quote and self._may_be_rows(cells):
+                self.suspect_quote = f"Line {line} of {file}"
             self.has_escapes |= not self.quotes and any(map(_ESCAPED.fullmatch, cells))
             self.rows += 1
             self._checksum += zlib.crc32(joined.encode())
@@ -181,46 +181,46 @@ class Csv:
     def _guess(self, top: list[str], delimiters: str) -> str:
         """The first delimiter that makes a field of the wanted column, or else the most fields."""
 
-        def merit(delimiter: str) -> tuple[bool, int]:
+        def score(delimiter: str) -> tuple[bool, int]:
             header = _header(top, delimiter, self.skip_rows)
-            return find(self.wanted, header) is not None, len(header)
+            return find_column(self.wanted, header) is not None, len(header)
 
-        return max(delimiters, key=merit)
+        return max(delimiters, key=score)
 
     def _take_header(self, file: str, header: list[str], top: list[str]) -> None:
         names = [name.strip() or f"_c{i}" for i, name in enumerate(header)]
-        if find(self.wanted, names) is None:
+        if find_column(self.wanted, names) is None:
             raise ClickException(f"The first row of {file} has no column {self.wanted!r}. {self._advice(top, names)}")
-        if twice := repeated(names):
-            place = [name.lower() for name in names].index(twice.lower()) + 1
-            raise ClickException(f"The header of {file} has the name of its column {place} twice. Rename one.")
+        if twice := first_duplicate(names):
+            position = [name.lower() for name in names].index(twice.lower()) + 1
+            raise ClickException(f"The header of {file} has the name of its column {position} twice. Rename one.")
         if not self.names:
             self.names, self._unused = names, {i for i, name in enumerate(header) if not name.strip()}
         elif list(map(str.casefold, names)) != list(map(str.casefold, self.names)):
-            known = [name for name in names if find(name, self.names)]
+            known = [name for name in names if find_column(name, self.names)]
             others = f" and {len(names) - len(known)} of its own" if len(known) < len(names) else ""
             raise ClickException(
-                f"{file} has the columns {listed(known)}{others}, and the files before it {listed(self.names)}. "
-                "Run it separately."
+                f"{file} has the columns {format_names(known)}{others}, and the files before it "
+                f"{format_names(self.names)}. Run it separately."
             )
 
     def _advice(self, top: list[str], names: list[str]) -> str:
         for delimiter in _DELIMITERS:
             for above, cells in enumerate(csv.reader(top, delimiter=delimiter)):
-                if find(self.wanted, cells) is not None and above != self.skip_rows:
+                if find_column(self.wanted, cells) is not None and above != self.skip_rows:
                     return f"Row {above + 1} has it: if that is the header, pass --skip-rows {above}."
-        if usual := [name for name in _USUAL_NAMES if find(name, names)]:
-            return f"It has {listed(usual)}: name the column with --column."
+        if usual := [name for name in _USUAL_NAMES if find_column(name, names)]:
+            return f"It has {format_names(usual)}: name the column with --column."
         return "Name the column with --column, add a header if there is none, or pass --skip-rows or --delimiter."
 
     def _joined(self, cells: Sequence[str]) -> str:
         width = len(self.names)
-        return re.sub(_BREAK, "\n", _BETWEEN.join([*cells, *[""] * (width - len(cells))][:width]))
+        return re.sub(_BREAK, "\n", _SEPARATOR.join([*cells, *[""] * (width - len(cells))][:width]))
 
     def _row(self) -> Column:
         """`_joined`, in Spark."""
         cells = (functions.coalesce(column(name), functions.lit("")) for name in self.names)
-        return functions.regexp_replace(functions.concat_ws(_BETWEEN, *cells), _BREAK, "\n")
+        return functions.regexp_replace(functions.concat_ws(_SEPARATOR, *cells), _BREAK, "\n")
 
 
 def _blank(cells: list[str]) -> bool:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 from sparkinfer.models.tokenizer import Tokenizer
 from sparkinfer.sequences import Array
-from sparkinfer.tasks.lines import Span
+from sparkinfer.tasks.line_wraps import Span
 from sparkinfer.tasks.sentences import split_evenly, split_sentences
 
 
 @dataclass(frozen=True)
-class Cutter:
+class TextSplitter:
     tokenizer: Tokenizer
     text: str
     room: int

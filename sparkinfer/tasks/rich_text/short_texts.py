@@ -4,9 +4,9 @@ import re
 
 import regex
 
-from sparkinfer.tasks.lines import opens_sentence
+from sparkinfer.tasks.line_wraps import opens_sentence
 from sparkinfer.tasks.rich_text.marks import has_letter
-from sparkinfer.tasks.rich_text.turns import Output, Turns
+from sparkinfer.tasks.rich_text.turns import Translated, Turns
 
 _ITEM_OR_SIZE = r"[A-Za-z]\.?|[IVX]{2,4}\."
 _UNIT = r"(?:[kKMGT]i?[Bb](?:ps)?|[kMG]?(?:Hz|Wh?)|[kcmn]?[mgs]|m[lLV]|mAh?|[hlLVA]|min|px|pt|r?em|lbs?|oz|ft|dpi|dB)"
@@ -39,7 +39,7 @@ def is_signature(previous: str, line: str) -> bool:
     return bool(is_name) and not opens_sentence(line.split()[0]) and not _names_group(line)
 
 
-def translate_fragment(text: str) -> Turns[tuple[Output, bool]]:
+def translate_fragment(text: str) -> Turns[tuple[Translated, bool]]:
     """A fragment that gets only inventions is kept. Also gives whether the first translation was one."""
     (output,) = yield [text]
     if not _FRAGMENT.fullmatch(text) or not _is_invented(text, output.text):
@@ -48,8 +48,8 @@ def translate_fragment(text: str) -> Turns[tuple[Output, bool]]:
     for output in (yield [words + ending for ending in _ENDINGS]):
         translation = output.text.rstrip(f"{_ENDINGS}。！ \xa0")
         if not output.is_cut and not _is_invented(words, translation):
-            return Output(translation + text[len(words) :], False), True
-    return Output(text, False), True
+            return Translated(translation + text[len(words) :], False), True
+    return Translated(text, False), True
 
 
 def _is_invented(source: str, translation: str) -> bool:

@@ -20,12 +20,12 @@ _RENAMED = {
     "max_seq_len": "max_length",
 }
 # These steer batching, windows and speed, all of which are ours to decide.
-_OURS_TO_DECIDE = {
+_IGNORED = {
     *("batch_size", "num_workers", "padding", "stride", "doc_stride", "pad_token_id", "use_cache"),
     *("cache_implementation", "_legacy", "tokenizer", "prefix_length"),
 }
 # Settings that we have no argument for, with the values that ask for what we do anyway.
-_ALWAYS: dict[str, tuple[object, ...]] = {
+_HARMLESS_VALUES: dict[str, tuple[object, ...]] = {
     "num_return_sequences": (1,),
     "return_type": ("TEXT", "NEW_TEXT"),
     "return_full_text": (False,),
@@ -39,7 +39,9 @@ _ALWAYS: dict[str, tuple[object, ...]] = {
 }
 
 
-def carry(task_type: TaskType, settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def with_pipeline_settings(
+    task_type: TaskType, settings: Mapping[str, Any], given: Mapping[str, Any]
+) -> dict[str, Any]:
     """`given`, with the pipeline's settings wherever the caller passed no value."""
     parameters = inspect.signature(task_type).parameters
     if task_type.output is Output.OBJECTS:
@@ -54,29 +56,29 @@ def carry(task_type: TaskType, settings: Mapping[str, Any], given: Mapping[str, 
             carried["long_text"] = "truncate"
         elif name == "top_k" and task_type.output is Output.SEQUENCE_LOGITS:
             carried[name] = ALL_LABELS if value is None else value if value > 1 else None
-        elif value is None or name in _OURS_TO_DECIDE or task_type.output is None:
+        elif value is None or name in _IGNORED or task_type.output is None:
             continue
         elif name == "max_length" and task_type.output is Output.GENERATED_TOKENS:
             carried.setdefault("max_new_tokens", value - 1)
         elif name in parameters or name in task_type.keywords.__annotations__:
             carried[name] = value
-        elif value not in _ALWAYS.get(name, ()):
+        elif value not in _HARMLESS_VALUES.get(name, ()):
             raise OptionError(
                 f"The pipeline's setting {name}={reprlib.repr(value)} has no counterpart in {task_type.name}. "
                 "Leave it out."
             )
-    return _under(carried, given)
+    return _with_defaults(carried, given)
 
 
-def restore(task_type: TaskType, saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def with_saved_options(task_type: TaskType, saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """`given`, over the options that decided the results of a job that was saved for the same task."""
     if saved.get("task") != task_type.name or saved["options"].get("task") != given.get("task"):
         return dict(given)
     elsewhere = CommonOptions.__annotations__.keys() - {"long_text", "max_length"}
-    return _under({name: value for name, value in saved["options"].items() if name not in elsewhere}, given)
+    return _with_defaults({name: value for name, value in saved["options"].items() if name not in elsewhere}, given)
 
 
-def _under(carried: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def _with_defaults(carried: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     passed = {name: value for name, value in given.items() if not isinstance(value, Default)}
     if len({passed.get("target_lang"), carried.get("target_lang")} - {None}) == 2:
         # These stand for the old target, and would win over the new one.

@@ -23,21 +23,21 @@ from sparkinfer.runner.runner import Runner
 _WARM_UP_ROWS = 16
 
 
-class Measured(NamedTuple):
+class Measurement(NamedTuple):
     results: list[Any]
     rate: float
     counters: Counters
     peak_bytes: int
     gpu_use: float | None
-    """Percent of the time, for the whole card."""
+    """Percent of the time, for the whole GPU."""
 
 
-def measure(job: Job, placement: Placement, texts: list[str]) -> Measured:
+def measure(job: Job, placement: Placement, texts: list[str]) -> Measurement:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_run, job, placement, texts).result()
 
 
-def _run(job: Job, placement: Placement, texts: list[str]) -> Measured:
+def _run(job: Job, placement: Placement, texts: list[str]) -> Measurement:
     log.disabled = True  # Every trial would repeat the same warnings.
     os.environ["RAYON_NUM_THREADS"] = str(placement.threads)
     runner = Runner(job, placement)
@@ -49,12 +49,12 @@ def _run(job: Job, placement: Placement, texts: list[str]) -> Measured:
         results = runner.run(texts)
         seconds = time.perf_counter() - began
     use = statistics.mean(readings) if readings else None
-    return Measured(results.to_pylist(), len(texts) / seconds, runner.counters, _peak_bytes(), use)
+    return Measurement(results.to_pylist(), len(texts) / seconds, runner.counters, _peak_bytes(), use)
 
 
 @contextmanager
 def watch_gpu(gpu: int | None) -> Iterator[list[int]]:
-    """The list is filled on leaving, with nvidia-smi's readings of the card's use."""
+    """The list is filled on leaving, with nvidia-smi's readings of the GPU's use."""
     readings: list[int] = []
     if gpu is None or not shutil.which("nvidia-smi"):
         yield readings

@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 import regex
 
-from sparkinfer.tasks.rewriting import Rewritten
+from sparkinfer.tasks.rewritten_text import RewrittenText
 
 _NO_ESCAPE = r"""
     # A Windows path has a drive or a domain, or a backslash that no string literal would have.
@@ -32,8 +32,8 @@ _has_json = regex.compile(r'[{,]\s*+"[^"\n]{1,200}"\s*+:').search
 _CONTROLS = {"b": " ", "f": "\f", "n": "\n", "r": "\r", "t": "\t"}
 
 
-def unescape(text: str) -> Rewritten:
-    return Rewritten(text, _IN_JSON if _has_json(text) else _IN_OTHER_TEXT, _character)
+def unescape(text: str) -> RewrittenText:
+    return RewrittenText(text, _IN_JSON if _has_json(text) else _IN_OTHER_TEXT, _character)
 
 
 def _character(escape: regex.Match[str]) -> str:

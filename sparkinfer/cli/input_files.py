@@ -11,7 +11,16 @@ from pyspark.sql import SparkSession
 
 from sparkinfer import deletion
 from sparkinfer.cli.hadoop import HadoopPath
-from sparkinfer.cli.paths import File, first_few, holds_any_file, list_files, literally, local, open_path, shown
+from sparkinfer.cli.paths import (
+    File,
+    contains_any_file,
+    escape_glob,
+    first_few,
+    for_display,
+    list_files,
+    local_path,
+    open_path,
+)
 from sparkinfer.spark.session import is_connect
 
 FORMATS = {
@@ -31,34 +40,36 @@ _NOT_DATA = re.compile(
 """What Spark, and tools on the user's machine, keep beside the data."""
 
 
-def suffix_of(place: str) -> str:
+def suffix_of(uri: str) -> str:
     """The one before any of compression."""
-    path = PurePosixPath(place.lower())
+    path = PurePosixPath(uri.lower())
     return (path.with_suffix("") if path.suffix in COMPRESSED else path).suffix
 
 
-def list_input(spark: SparkSession, place: str) -> tuple[str, list[File]]:
+def list_input(spark: SparkSession, uri: str) -> tuple[str, list[File]]:
     """Gives the pattern for Spark's readers, and the files that they will read."""
-    path = open_path(spark, place)
-    pattern = literally(place) if path and path.exists() else place
-    present = list(_walk(spark, place))
-    if colons := [file for file in present if local(file) and ":" in PurePosixPath(file).name and _is_visible(file)]:
+    path = open_path(spark, uri)
+    pattern = escape_glob(uri) if path and path.exists() else uri
+    present = list(_walk(spark, uri))
+    if colons := [
+        file for file in present if local_path(file) and ":" in PurePosixPath(file).name and _is_visible(file)
+    ]:
         raise ClickException(f"Spark cannot read a file with a colon in its name. Rename {first_few(colons)}.")
     files = list_files(spark, pattern)
     if files is None:
-        raise ClickException(f"There is nothing at {shown(place)}. Check the path, or write table:NAME.")
+        raise ClickException(f"There is nothing at {for_display(uri)}. Check the path, or write table:NAME.")
     if not files:
         raise ClickException(
-            f"{shown(place)} has no data. Spark ignores empty files, and names that start with _ or a dot."
+            f"{for_display(uri)} has no data. Spark ignores empty files, and names that start with _ or a dot."
         )
-    if files[0].place != place:
-        _refuse_tables(spark, place, present)
-        if _exists(spark, f"{place}/_spark_metadata") and not holds_any_file(spark, place, [files[0].place]):
+    if files[0].uri != uri:
+        _refuse_tables(spark, uri, present)
+        if _exists(spark, f"{uri}/_spark_metadata") and not contains_any_file(spark, uri, [files[0].uri]):
             raise ClickException(
-                f"{shown(place)} is a copy of a stream's output, and Spark would read the original, which its "
-                f"_spark_metadata names. Pass '{shown(place)}/part-*' instead."
+                f"{for_display(uri)} is a copy of a stream's output, and Spark would read the original, which its "
+                f"_spark_metadata names. Pass '{for_display(uri)}/part-*' instead."
             )
-        if left_out := _left_out(spark, place, present, files):
+        if left_out := _left_out(spark, uri, present, files):
             click.echo(
                 f"Left out: {first_few(left_out)}. Spark passes over names that start with _ or a dot, and files "
                 "that a folder's _spark_metadata does not list. Rename or move them to have them read.",
@@ -67,15 +78,15 @@ def list_input(spark: SparkSession, place: str) -> tuple[str, list[File]]:
     return pattern, files
 
 
-def _walk(spark: SparkSession, place: str) -> Iterator[str]:
-    """Every file that `place` names, as far as this session can see."""
-    path = open_path(spark, place)
+def _walk(spark: SparkSession, uri: str) -> Iterator[str]:
+    """Every file that `uri` names, as far as this session can see."""
+    path = open_path(spark, uri)
     if path and path.exists():
         roots: list[Path | HadoopPath] = [path]
     else:
-        roots = [] if is_connect(spark) else [*HadoopPath.of(spark, place).matches()]
+        roots = [] if is_connect(spark) else [*HadoopPath.of(spark, uri).matches()]
     for root in roots:
-        yield from _files_in(local(str(root)) or root)
+        yield from _files_in(local_path(str(root)) or root)
 
 
 def _files_in(path: Path | HadoopPath, above: tuple[Path, ...] = ()) -> Iterator[str]:
@@ -93,32 +104,32 @@ def _is_visible(file: str) -> bool:
     return not PurePosixPath(file).name.startswith(("_", "."))
 
 
-def _refuse_tables(spark: SparkSession, place: str, present: list[str]) -> None:
+def _refuse_tables(spark: SparkSession, uri: str, present: list[str]) -> None:
     """A table's log may be in the input, or in a folder above it."""
-    fixed = place if _exists(spark, place) else re.split(r"/[^/]*[*?\[{]", place)[0]
+    fixed = uri if _exists(spark, uri) else re.split(r"/[^/]*[*?\[{]", uri)[0]
     steps = fixed.split("/")
     above = ["/".join(steps[:depth]) for depth in range(len(steps), 2 if "://" in fixed else 1, -1)]
     for log, kind in _TABLE_LOGS.items():
         inside = [file.partition(f"/{log}/")[0] for file in (f"{file}/" for file in present) if f"/{log}/" in file]
         for table in inside or (folder for folder in above if _exists(spark, f"{folder}/{log}")):
             raise ClickException(
-                f"{shown(table)} is a {kind} table, whose files hold old rows too. Name it as table:NAME."
+                f"{for_display(table)} is a {kind} table, whose files hold old rows too. Name it as table:NAME."
             )
 
 
-def _exists(spark: SparkSession, place: str) -> bool:
+def _exists(spark: SparkSession, uri: str) -> bool:
     with suppress(Exception):  # A folder above the input may be closed to this user. Each filesystem has its own error.
-        path = open_path(spark, place)
-        return path.exists() if path else list_files(spark, literally(place)) is not None
+        path = open_path(spark, uri)
+        return path.exists() if path else list_files(spark, escape_glob(uri)) is not None
     return False
 
 
-def _left_out(spark: SparkSession, place: str, present: list[str], files: list[File]) -> list[str]:
-    suffixes = {suffix_of(file.place) for file in files}
+def _left_out(spark: SparkSession, uri: str, present: list[str], files: list[File]) -> list[str]:
+    suffixes = {suffix_of(file.uri) for file in files}
     if not present:  # Spark Connect can tell only whether a glob matches.
-        globs = [f"{place}/{hidden}{suffix}" for suffix in suffixes if suffix for hidden in ("_*", "_*/*")]
-        return [glob for glob in globs if "=" not in files[0].place and list_files(spark, glob) is not None]
-    read, start = {file.place for file in files}, len(place.rpartition("/")[0])
+        globs = [f"{uri}/{hidden}{suffix}" for suffix in suffixes if suffix for hidden in ("_*", "_*/*")]
+        return [glob for glob in globs if "=" not in files[0].uri and list_files(spark, glob) is not None]
+    read, start = {file.uri for file in files}, len(uri.rpartition("/")[0])
     return [
         file
         for file in present

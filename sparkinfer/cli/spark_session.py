@@ -11,7 +11,7 @@ from pyspark.sql import SparkSession
 from sparkinfer.logs import log
 from sparkinfer.spark.session import active_session, get_session, setting
 
-_KEEPING_VALUES = {
+_LOSSLESS_SETTINGS = {
     "spark.sql.sources.partitionColumnTypeInference.enabled": "false",  # So that id=007 stays 007.
     "spark.sql.legacy.javaCharsets": "true",  # Spark 4 otherwise refuses cp1252 and most other encodings.
     # Other readers take Spark's default, INT96, for nanoseconds, which overflow outside the years 1678 to 2262.
@@ -34,7 +34,7 @@ def session(master: str | None, conf: dict[str, str], tables: bool) -> Iterator[
             spark = _start(master, conf, tables)
             stack.callback(spark.stop)
             conf = {}
-        for name, value in (_KEEPING_VALUES | conf).items():
+        for name, value in (_LOSSLESS_SETTINGS | conf).items():
             before = setting(spark, name)
             if name in conf or spark.conf.isModifiable(name):
                 spark.conf.set(name, value)

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import regex
 
-from sparkinfer.tasks.rich_text import capitals, labels
+from sparkinfer.tasks.rich_text import capitals, short_texts
 from sparkinfer.tasks.rich_text.alignment import Aligner
+from sparkinfer.tasks.rich_text.marked_sentence import STAND_INS, Sentence, Source
 from sparkinfer.tasks.rich_text.marks import Kind, has_letter
-from sparkinfer.tasks.rich_text.sentence import STAND_INS, Sentence, Source
 from sparkinfer.tasks.rich_text.turns import Turns, translate_alone
 from sparkinfer.tasks.rich_text.vocabulary import Vocabulary
 
@@ -49,12 +49,14 @@ def translate(sentence: Sentence, vocabulary: Vocabulary) -> Turns[Result]:
 
 
 def _translate_prose(sentence: Sentence, all_capitals: bool) -> Turns[Result]:
-    text, key = labels.without_access_key("".join(part.reads_as for part in sentence.parts))
+    text, key = short_texts.without_access_key("".join(part.reads_as for part in sentence.parts))
     if sentence.is_whole_text:
         (output,), fell_back = (yield [text]), False
     else:
-        output, fell_back = yield from labels.translate_fragment(text)
-    return Result(_written(labels.with_access_key(output.text, key), sentence, all_capitals), output.is_cut, fell_back)
+        output, fell_back = yield from short_texts.translate_fragment(text)
+    return Result(
+        _written(short_texts.with_access_key(output.text, key), sentence, all_capitals), output.is_cut, fell_back
+    )
 
 
 def _translate_fragments(sentence: Sentence, all_capitals: bool) -> Turns[Result]:

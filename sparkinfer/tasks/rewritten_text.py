@@ -8,7 +8,7 @@ import regex
 from sparkinfer.sequences import Array
 
 
-class Rewritten:
+class RewrittenText:
     """`given`, with what `replace` makes of each match of `pattern`. That may not be empty."""
 
     def __init__(self, given: str, pattern: regex.Pattern[str], replace: Callable[[regex.Match[str]], str]) -> None:

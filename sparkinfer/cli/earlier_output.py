@@ -16,7 +16,7 @@ from pyspark.sql.types import NumericType
 from sparkinfer import deletion
 from sparkinfer.cli import tables
 from sparkinfer.cli.hadoop import HadoopPath
-from sparkinfer.cli.paths import first_few, literally, open_path, shown
+from sparkinfer.cli.paths import escape_glob, first_few, for_display, open_path
 
 PART = re.compile(
     r"part-\d+-(?:tid-\d+-)?(?P<job>[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})[-\d]*[-.]c\d{3,}"
@@ -41,23 +41,23 @@ def mark_table(spark: SparkSession, table: str) -> None:
     spark.sql(f"ALTER TABLE {table} SET TBLPROPERTIES ('{_PROPERTY}' = 'true')")
 
 
-def earlier_files(spark: SparkSession, place: str, columns: Sequence[str]) -> list[str]:
+def earlier_files(spark: SparkSession, uri: str, columns: Sequence[str]) -> list[str]:
     """Everything in the folder, if it is all ours. `columns` are those to know it by, with the result's last."""
-    folder = open_path(spark, place)
+    folder = open_path(spark, uri)
     if folder is None:
         raise ClickException(
-            f"{place} exists, and Spark Connect cannot show what it holds. Delete it yourself, or choose another "
+            f"{uri} exists, and Spark Connect cannot show what it holds. Delete it yourself, or choose another "
             "--output."
         )
     if not folder.is_dir():
-        raise _refusal(shown(place), "it is a file, and an output is a folder")
-    names = _only_sparks_files(shown(place), folder)
+        raise _refusal(for_display(uri), "it is a file, and an output is a folder")
+    names = _require_spark_files(for_display(uri), folder)
     marked = {name.rpartition(_MARK)[2] for name in names if _MARK in name}
     if unmarked := [part for part in _parts(names) if part["job"] not in marked]:
         is_one_write = len({part["job"] for part in _parts(names)}) == 1
         is_one_stream = "_SUCCESS" not in names and (folder / "_spark_metadata").exists()
-        if not (is_one_write or is_one_stream) or not _parts_have(spark, place, unmarked, columns):
-            raise _refusal(shown(place), "it holds another job's rows")
+        if not (is_one_write or is_one_stream) or not _parts_have(spark, uri, unmarked, columns):
+            raise _refusal(for_display(uri), "it holds another job's rows")
     return names
 
 
@@ -68,19 +68,19 @@ def check_table(spark: SparkSession, table: str, columns: Sequence[str]) -> None
     if f"{_PROPERTY}=" not in about.get("Table Properties", "") and not _frame_has(spark.table(table), columns):
         raise _refusal(name, "it holds another job's rows")
     # Spark would delete the table's whole folder.
-    place = tables.location(spark, table) if about.get("Provider") == "parquet" else None
-    if place and (folder := open_path(spark, place)):
-        _only_sparks_files(name, folder)
+    uri = tables.location(spark, table) if about.get("Provider") == "parquet" else None
+    if uri and (folder := open_path(spark, uri)):
+        _require_spark_files(name, folder)
 
 
-def _only_sparks_files(name: str, folder: Path | HadoopPath) -> list[str]:
+def _require_spark_files(name: str, folder: Path | HadoopPath) -> list[str]:
     names = deletion.names_in(folder)
-    if others := [file for file in names if not _is_sparks(file) or (folder / file).is_symlink()]:
+    if others := [file for file in names if not _is_spark_file(file) or (folder / file).is_symlink()]:
         raise _refusal(name, f"it holds {first_few(others)}")
     return names
 
 
-def _is_sparks(name: str) -> bool:
+def _is_spark_file(name: str) -> bool:
     name = re.sub(r"(^|/)\.([^/]+)\.crc$", r"\1\2", name)
     return bool(PART.fullmatch(name) or _BOOKKEEPING.fullmatch(name)) or deletion.is_scratch(name)
 
@@ -89,8 +89,8 @@ def _parts(names: Iterable[str]) -> list[re.Match[str]]:
     return list(filter(None, map(PART.fullmatch, names)))
 
 
-def _parts_have(spark: SparkSession, place: str, parts: list[re.Match[str]], columns: Sequence[str]) -> bool:
-    files = [literally(f"{place}/{part[0]}") for part in parts]
+def _parts_have(spark: SparkSession, uri: str, parts: list[re.Match[str]], columns: Sequence[str]) -> bool:
+    files = [escape_glob(f"{uri}/{part[0]}") for part in parts]
     if parts[0]["format"] == "parquet":
         # A killed step leaves parts that are cut short.
         return _frame_has(spark.read.options(ignoreCorruptFiles=True, mergeSchema=True).parquet(*files), columns)

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from pyspark.sql.types import StructType
 
-from sparkinfer.cli.reading import Opened
+from sparkinfer.cli.reading import OpenedInput
 
 _DECIMAL = re.compile(r"decimal\(38,\d+\)")
 
 
-def with_recorded_numbers(source: Opened, recorded_columns: str) -> Opened:
+def with_recorded_number_types(source: OpenedInput, recorded_columns: str) -> OpenedInput:
     """That version read as a double, or as a string, the JSON numbers that are now decimals."""
     schema = source.frame.schema
     around = map(re.escape, _DECIMAL.split(schema.simpleString()))

@@ -174,11 +174,11 @@ def _may_begin(above: str, below: str) -> bool:
 def _starts_item(line: str, above: str) -> bool:
     """A dash or a number after a linking word, as in "rose by\\n3. Then", is the sentence's own."""
     return bool(LIST_MARKER.match(line)) and not (
-        line[0].isdigit() and is_linking(above) and not LIST_MARKER.match(above)
+        line[0].isdigit() and ends_with_linking_word(above) and not LIST_MARKER.match(above)
     )
 
 
-def is_linking(line: str) -> bool:
+def ends_with_linking_word(line: str) -> bool:
     last = line.rsplit(maxsplit=1)[-1].replace("’", "'")
     # In "Plan A" and "Sign In", the capital shows that the word links nothing.
     return (last.lower() if last == "I" or (line.isupper() and len(last) > 1) else last) in _LINKING_WORDS
@@ -204,7 +204,7 @@ def _continues(above: str, below: str, is_full: bool, width: int, reaches_end: b
         return may_wrap and _ends_in_abbreviation(words[-1], first)
     if above.endswith(":"):
         return is_full and is_lower and reaches_end and width >= _NARROWEST_PAGE and not _CONTACT.match(below)
-    if is_linking(above) and (is_lower or reaches_end or is_full or above.isupper() or len(words) > 3):
+    if ends_with_linking_word(above) and (is_lower or reaches_end or is_full or above.isupper() or len(words) > 3):
         return len(words) > 1 or continued or reaches_end
     if _CONTACT.match(below) or _CONTACT.match(above):
         return is_full and reaches_end and (continued or is_lower or len(words) > 5)

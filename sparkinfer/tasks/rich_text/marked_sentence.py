@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import regex
 
-from sparkinfer.tasks.lines import Span
+from sparkinfer.tasks.line_wraps import Span
 from sparkinfer.tasks.rich_text.marks import CHARACTER, WORD_CHARACTER, Kind, is_word_character
 
 STAND_INS = ("X{}", "Z{}Q")

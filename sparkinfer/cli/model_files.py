@@ -11,7 +11,7 @@ from sparkinfer import deletion
 from sparkinfer.engines import install
 from sparkinfer.models import manifest
 from sparkinfer.models.cache import Cache
-from sparkinfer.models.filesystem import as_path, holds, node_folder
+from sparkinfer.models.filesystem import as_path, contains, node_folder
 from sparkinfer.models.prepared import prepare
 from sparkinfer.models.source import resolve
 from sparkinfer.tasks.catalogue import BY_NAME, task_for
@@ -24,7 +24,7 @@ def write_folder(model: str, folder: str, task: str | None, overwrite: bool, opt
     source = resolve(model, options, cache)
     output = (BY_NAME[task] if task else task_for(source.fetch())).output
     prepared = prepare(source, output, None, options["trust_remote_code"], cache).local()
-    if holds(target, prepared):
+    if contains(target, prepared):
         raise click.ClickException(f"{target} is, or holds, the model's copy in the cache. Write somewhere else.")
     with deletion.replacing(target, earlier) as new:
         manifest.copy_sealed(prepared, new)
@@ -63,7 +63,7 @@ def _earlier_files(target: Path, model: str, overwrite: bool) -> list[str]:
 
 
 def _check_replaceable(target: Path, model: str, overwrite: bool) -> None:
-    if as_path(model).exists() and holds(target, as_path(model)):
+    if as_path(model).exists() and contains(target, as_path(model)):
         raise click.ClickException(f"{target} is, or holds, the model. Write somewhere else.")
     if not overwrite:
         raise click.ClickException(f"{target} exists. Write somewhere else, or pass --overwrite to replace it.")

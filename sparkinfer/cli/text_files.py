@@ -14,21 +14,21 @@ from typing import IO
 from click import ClickException
 from pyspark.sql import SparkSession, functions
 
-from sparkinfer.cli.listing import COMPRESSED
-from sparkinfer.cli.paths import literally, local, shown
+from sparkinfer.cli.input_files import COMPRESSED
+from sparkinfer.cli.paths import escape_glob, for_display, local_path
 
 _UNDECODED = re.compile("[\udc80-\udcff]+")
 _ADVICE = "Name its encoding, as in --encoding cp1252 (Excel on Windows) or --encoding utf-16."
 
 
-def is_compressed(place: str) -> bool:
-    return PurePosixPath(place).suffix in COMPRESSED
+def is_compressed(uri: str) -> bool:
+    return PurePosixPath(uri).suffix in COMPRESSED
 
 
-def lines(spark: SparkSession, place: str, encoding: str) -> Iterator[str]:
+def lines(spark: SparkSession, uri: str, encoding: str) -> Iterator[str]:
     """The file's lines, with their ends."""
-    wrong = f"{shown(place)} is not {encoding.upper()} text"
-    with io.TextIOWrapper(_open(spark, place), encoding, "surrogateescape", newline="") as file:
+    wrong = f"{for_display(uri)} is not {encoding.upper()} text"
+    with io.TextIOWrapper(_open(spark, uri), encoding, "surrogateescape", newline="") as file:
         try:
             for number, line in enumerate(file, 1):
                 if found := _UNDECODED.search(line):
@@ -43,12 +43,12 @@ def lines(spark: SparkSession, place: str, encoding: str) -> Iterator[str]:
             raise ClickException(f"{wrong}: {getattr(error, 'reason', error)}. {_ADVICE}") from None
 
 
-def _open(spark: SparkSession, place: str) -> IO[bytes]:
-    if (path := local(place)) and not is_compressed(place):
+def _open(spark: SparkSession, uri: str) -> IO[bytes]:
+    if (path := local_path(uri)) and not is_compressed(uri):
         return path.open("rb")
     # Only Spark has the cluster's credentials and codecs.
     copy = tempfile.TemporaryFile()  # noqa: SIM115
-    raw = spark.read.text(literally(place), lineSep="\n").select(functions.col("value").cast("binary"))
+    raw = spark.read.text(escape_glob(uri), lineSep="\n").select(functions.col("value").cast("binary"))
     for number, (line,) in enumerate(raw.toLocalIterator()):
         copy.write(b"\n" + line if number else line)
     copy.seek(0)

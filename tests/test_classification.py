@@ -4,7 +4,7 @@ import torch
 import transformers
 
 from sparkinfer import OptionError, RowError
-from sparkinfer.backends.packed import encoder as backend
+from sparkinfer.backends.packed.layers import arithmetic
 from sparkinfer.backends.packed.layers.linear import Linear, PrepackedLinear
 from sparkinfer.runner.loaded import unload_all
 from sparkinfer.tasks.classification import Classification
@@ -55,7 +55,7 @@ def test_either_kind_of_product_gives_the_answers(encoder, monkeypatch, linear):
     if linear is PrepackedLinear and not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
     unload_all()
-    monkeypatch.setattr(backend, "fastest_linear", lambda *_: linear)
+    monkeypatch.setattr(arithmetic, "fastest_linear", lambda *_: linear)
     model = encoder("bert", "sequence")
     assert_same_labels(run(Classification, model, SHORT), pipeline("text-classification", model)(SHORT))
 

@@ -1,8 +1,5 @@
 """precision="fast" on a CPU: which arithmetic it takes, and what it keeps."""
 
-import os
-import subprocess
-import sys
 from itertools import product
 
 import numpy as np
@@ -12,7 +9,7 @@ from torch.nn.functional import gelu, scaled_dot_product_attention
 
 from sparkinfer.backends import cpu, probe
 from sparkinfer.backends.packed.layers import attention
-from sparkinfer.backends.packed.layers.int8 import Int8Linear, int8_is_fast
+from sparkinfer.backends.packed.layers.int8 import BLOCK, SMALL_BLOCK, Int8Linear, int8_works, quantize
 from sparkinfer.runner import loaded
 from sparkinfer.runner.job import request_of
 from sparkinfer.tasks.classification import Classification
@@ -59,18 +56,18 @@ def test_an_int8_product_bears_outlying_channels_and_tokens_of_any_size():
     weight[:, 308] = 0
     x[0], x[1], x[2] = 0, x[1] * 1e4, x[2] * 1e-4
     # Without the rotation, the error would be 0.13.
-    ours = Int8Linear(weight, None).add_to(torch.zeros(40, 128), x)
+    ours = Int8Linear(*quantize(weight, SMALL_BLOCK), SMALL_BLOCK, None).add_to(torch.zeros(40, 128), x)
     assert not ours[0].any()
     assert max(error(a, b) for a, b in zip(ours[1:], x[1:] @ weight.T, strict=True)) < 0.07
-    assert error(Int8Linear(weight, bias, "gelu")(x[3:]), gelu(x[3:] @ weight.T + bias)) < 0.05
+    linear = Int8Linear(*quantize(weight, BLOCK), BLOCK, bias, "gelu")
+    assert error(linear(x[3:]), gelu(x[3:] @ weight.T + bias)) < 0.05
 
 
 @needs_int8
-def test_int8_is_not_taken_where_its_sums_would_saturate():
-    assert int8_is_fast()
-    code = "from sparkinfer.backends.packed.layers.int8 import int8_is_fast; print(int8_is_fast())"
-    limited = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
-    assert subprocess.check_output([sys.executable, "-c", code], env=limited, text=True) == "False\n"
+def test_int8_is_not_taken_where_its_sums_would_saturate(monkeypatch):
+    assert int8_works()
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
+    assert not int8_works()
 
 
 @pytest.mark.parametrize("length", [5, 96, 101])
@@ -146,8 +143,7 @@ def test_a_model_that_int8_would_spoil_stays_in_floating_point(encoder, only_int
 
 
 def test_a_processor_with_nothing_quicker_runs_float32(encoder, monkeypatch):
-    monkeypatch.setattr(cpu, "_has", lambda _: False)
-    monkeypatch.setattr("sparkinfer.backends.packed.encoder.int8_is_fast", int8_is_fast.__wrapped__)
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
     run(Classification, encoder("bert", "sequence", **WIDE), TEXTS, options=FAST)
     assert precisions() == ["float32"]
 

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 import torch
 
-from sparkinfer.backends import cpu
 from sparkinfer.backends.base import LoadedModel, Setup
+from sparkinfer.backends.packed.layers.arithmetic import Arithmetic, Network, build_fastest
 from sparkinfer.errors import DeviceError
-from sparkinfer.models.outputs import ENCODER_OUTPUTS, Output
+from sparkinfer.logs import log
 from sparkinfer.sequences import Array, BatchType
 
 _CPU_TOKENS = 1024
@@ -25,15 +25,25 @@ class TorchModel(LoadedModel[BatchType]):
                 f"This task has a GPU, but torch {torch.__version__} cannot use it. Install a CUDA build of "
                 "torch that suits the driver, or pass device='cpu'."
             )
-        self.precision = self._choose_precision(setup)
-        self.dtype: torch.dtype = getattr(torch, self.precision)
-        if setup.precision == "fast" and self.precision == "bfloat16":
-            self.close_call_margin = 0.06
+        self._use(Arithmetic.of(setup))
         self.use_threads(setup.placement.threads)
 
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
+
+    def build_network(
+        self, setup: Setup, width: int, build: Callable[[Arithmetic], Network], run_probe: Callable[[Network], Array]
+    ) -> Network:
+        """See `build_fastest`. This model's precision becomes that of the network."""
+        network, arithmetic = build_fastest(setup, width, build, run_probe)
+        self._use(arithmetic)
+        log.info("The arithmetic on %s is %s", self.device, arithmetic)
+        return network
+
+    def _use(self, arithmetic: Arithmetic) -> None:
+        self.arithmetic, self.precision, self.dtype = arithmetic, arithmetic.precision, arithmetic.dtype
+        self.close_call_margin = arithmetic.close_call_margin
 
     def use_threads(self, threads: int) -> None:
         torch.set_num_threads(threads)
@@ -75,17 +85,6 @@ class TorchModel(LoadedModel[BatchType]):
             return host.numpy()
 
         return wait
-
-    def _choose_precision(self, setup: Setup) -> str:
-        if setup.precision not in ("auto", "fast"):
-            return setup.precision
-        if self.on_gpu and setup.model.spec.output in ENCODER_OUTPUTS:
-            return "float16"
-        if setup.precision == "auto" or (setup.model.spec.output is Output.GENERATED_TOKENS and not self.on_gpu):
-            return "float32"
-        # T5 overflows float16, and emulated bfloat16 is slower than float32.
-        native = torch.cuda.get_device_capability(self.device)[0] >= 8 if self.on_gpu else cpu.has_bfloat16()
-        return "bfloat16" if native else "float32"
 
 
 def _empty_cache() -> None:

@@ -6,17 +6,15 @@ from contextlib import nullcontext
 import numpy as np
 import torch
 
-from sparkinfer.backends import cpu, probe
+from sparkinfer.backends import probe
 from sparkinfer.backends.base import BatchLimits, Request, Setup
 from sparkinfer.backends.packed.cuda_graphs import CudaGraphs
 from sparkinfer.backends.packed.families import FAMILIES
 from sparkinfer.backends.packed.layers.attention import Layout, by_length
-from sparkinfer.backends.packed.layers.int8 import BLOCK, Int8Linear, int8_is_fast
-from sparkinfer.backends.packed.layers.linear import Linear, fastest_linear
+from sparkinfer.backends.packed.layers.weights import Weights
 from sparkinfer.backends.packed.network import Network
 from sparkinfer.backends.pooling import skipped_tokens
 from sparkinfer.backends.torch_model import TorchModel
-from sparkinfer.models.outputs import Output
 from sparkinfer.sequences import Array, Sequences
 
 
@@ -30,10 +28,12 @@ class PackedEncoder(TorchModel[Sequences]):
         self._spec = setup.model.spec
         self._family = FAMILIES[self._spec.config["model_type"]]
         self._graphs = None
-        if setup.precision == "fast" and not self.on_gpu and (quantized := self._in_int8(setup)):
-            self._network, self.precision, self.close_call_margin = quantized, "int8", 0.15
-        else:
-            self._network = Network(setup, self.device, self.dtype, fastest_linear(self.device, self.dtype))
+        self._network = self.build_network(
+            setup,
+            self._spec.config[self._family.width],
+            lambda arithmetic: Network(setup, Weights(setup.model, arithmetic)),
+            lambda network: self._run(network, probe.probe_batch(setup.model, self._spec.window, pair=False)).numpy(),
+        )
         if self.on_gpu and self._network.attention is not by_length:
             self._graphs = CudaGraphs(self._network, self.device)
         # The widest moment holds the input, the projections and the expanded layer, in torch's round blocks.
@@ -63,23 +63,6 @@ class PackedEncoder(TorchModel[Sequences]):
             layout = Layout(self.upload(bounds), int(batch.lengths.max()), batch.lengths.tolist())
             outputs = network(self.upload(tokens), layout)
         return outputs[:wanted]
-
-    def _in_int8(self, setup: Setup) -> Network | None:
-        """The network in int8, if that is the quickest that this processor has and the model tolerates it."""
-        # A vector has no close call to redo. On a narrow model, or beside AMX, quantizing costs more than it saves.
-        narrow = self._spec.config[self._family.width] < 768 and cpu.has_bfloat16()
-        if self._spec.output is Output.VECTOR or narrow or cpu.has_amx():
-            return None
-        if any(self._spec.config[size] % BLOCK for size in (self._family.width, self._family.inner_width)):
-            return None
-        if not int8_is_fast():
-            return None
-        batch = probe.probe_batch(setup.model, self._spec.window, pair=False)
-        # Not probe.reference_outputs, which would prepack all the weights for these four sentences.
-        expected = self._run(Network(setup, self.device, torch.float32, Linear), batch).numpy()
-        network = Network(setup, self.device, torch.float32, Int8Linear)
-        tolerated = probe.distance(self._run(network, batch).numpy(), expected) <= probe.TOLERANCES["int8"]
-        return network if tolerated else None
 
     def _token_rows(self, batch: Sequences) -> Array:
         tokens = np.empty((5, len(batch.ids)), np.int32)

@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 from torch.nn.functional import embedding, layer_norm
 
 from sparkinfer.backends.base import Setup
 from sparkinfer.backends.packed.families import ACTIVATIONS, FAMILIES
 from sparkinfer.backends.packed.layers.attention import Layout, choose_attention
-from sparkinfer.backends.packed.layers.int8 import Int8Linear
 from sparkinfer.backends.packed.layers.linear import Linear
 from sparkinfer.backends.packed.layers.segments import choose_reduce
 from sparkinfer.backends.packed.layers.weights import Weights
@@ -38,11 +36,10 @@ class Network:
     The sum is then the product's own accumulation, and a layer is four products, two norms and attention.
     """
 
-    def __init__(self, setup: Setup, device: torch.device, dtype: torch.dtype, linear: type[Linear]) -> None:
-        """`linear` is for the layers. The head has a plain product."""
+    def __init__(self, setup: Setup, weights: Weights) -> None:
         spec = setup.model.spec
         family, config = FAMILIES[spec.config["model_type"]], spec.config
-        weights = Weights(setup.model, device, dtype, linear)
+        device, dtype = weights.device, weights.dtype
 
         def read_norm(name: str, shift: Tensor | float = 0.0) -> Norm:
             return weights.place(weights.read(f"{name}.weight").clone()), weights.place(weights.bias(name) + shift)
@@ -60,7 +57,7 @@ class Network:
         self._words, self._positions = table("word"), table("position")
         self._types = table("token_type") if family.base != "distilbert" else None
         self.width = self._words.shape[1]
-        self.attention = choose_attention(device, dtype, self.width // self._heads, quantized=linear is Int8Linear)
+        self.attention = choose_attention(device, dtype, self.width // self._heads, weights.quantized)
 
         self._pooler = Pooler(setup.model).to(device) if spec.output is Output.VECTOR else None
         pooling = spec.pooling

@@ -11,31 +11,34 @@ import torch
 from torch import Tensor
 
 from sparkinfer.backends import cpu
-from sparkinfer.backends.packed.layers.linear import ACTIVATE, Linear, fastest_linear, least_seconds
+from sparkinfer.backends.packed.layers.linear import ACTIVATE, Linear, fastest_linear
+from sparkinfer.backends.packed.layers.trial import passes_trial
 
 BLOCK = 64
-"""The channels of a norm's output that are rotated together. The other inputs are milder, and take half as many."""
+"""The channels of a norm's output that are rotated together."""
+SMALL_BLOCK = 32
+"""For the outputs of attention and of activations, which are milder."""
 _ZERO = 128
 # A float32 of this size holds whole numbers only, in its low bits: adding it rounds, and converts.
 _ROUNDER = 1.5 * 2**23 + _ZERO
 
 
 class Int8Linear(Linear):
-    """Takes and gives float32."""
+    """Takes and gives float32. `integers` and `scales` are from `quantize`, with the same `block`."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, activation: str = "none") -> None:
-        self._block = BLOCK // 2 if bias is None else BLOCK
-        self._rounder = torch.full(weight.shape[1:], _ROUNDER)  # A scalar would keep torch from vectorising.
-        weight = _rotate(weight, self._block)
-        self._scales = _scales(weight).squeeze(1)
-        self._zeros = torch.zeros(len(weight), dtype=torch.int64)
-        integers = weight.div_(self._scales[:, None]).round_().to(torch.int8)
-        self._weight = torch.ops.onednn.qlinear_prepack(integers, [1024, weight.shape[1]])
+    def __init__(
+        self, integers: Tensor, scales: Tensor, block: int, bias: Tensor | None, activation: str = "none"
+    ) -> None:
+        self._block, self._scales = block, scales
+        self._rounder = torch.full(integers.shape[1:], _ROUNDER)  # A scalar would keep torch from vectorising.
+        self._zeros = torch.zeros(len(integers), dtype=torch.int64)
+        self._weight = torch.ops.onednn.qlinear_prepack(integers, [1024, integers.shape[1]])
         self._bias, self._activate = bias, ACTIVATE[activation]
 
     def __call__(self, x: Tensor) -> Tensor:
-        assert self._bias is not None
         product, scales = self._multiply(x)
+        if self._bias is None:
+            return self._activate(product.mul_(scales))
         return self._activate(torch.addcmul(self._bias, product, scales, out=product))
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
@@ -53,21 +56,27 @@ class Int8Linear(Linear):
         return product, scales
 
 
+def quantize(weight: Tensor, block: int) -> tuple[Tensor, Tensor]:
+    """The rotated weight as integers, and the scale of each of its rows."""
+    weight = _rotate(weight.float(), block)
+    scales = _scales(weight)
+    return weight.div_(scales).round_().to(torch.int8), scales.squeeze(1)
+
+
+def int8_works() -> bool:
+    """Without the VNNI instructions the operators are slow, and their sums saturate."""
+    return cpu.has_int8() and _passes_trial()
+
+
 @cache
-def int8_is_fast() -> bool:
-    """The operators are private to torch. Without the VNNI instructions they are slow, and their sums saturate."""
-    if not cpu.has_int8():
-        return False
+def _passes_trial() -> bool:
     x = torch.zeros(64, 768)
     x[::2, ::BLOCK], x[1::2, ::BLOCK] = 1, -1  # These rotate into the largest integers.
-    weight, bias = x.repeat(12, 1), torch.zeros(768)
-    try:
-        ours, exact = Int8Linear(weight, bias), fastest_linear(x.device, x.dtype)(weight, bias)
-        if not torch.allclose(ours(x), exact(x), rtol=1e-3):
-            return False
-    except (AttributeError, RuntimeError):
-        return False
-    return least_seconds(ours, x) < least_seconds(exact, x)
+
+    def ours() -> Tensor:
+        return Int8Linear(*quantize(x, BLOCK), BLOCK, None)(x)
+
+    return passes_trial("qlinear_pointwise", ours, lambda: x @ x.T, [], x.device, x.dtype)
 
 
 def _scales(rows: Tensor) -> Tensor:
@@ -85,4 +94,4 @@ def _hadamard(block: int) -> Linear:
         matrix = torch.kron(matrix, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
     # Random signs, or a block of like values, such as GELU's, would gather into one channel.
     signs = torch.randint(2, (block,), generator=torch.Generator().manual_seed(0)) * 2 - 1
-    return fastest_linear(matrix.device, matrix.dtype)(matrix * signs / block**0.5, torch.zeros(block))
+    return fastest_linear(matrix.device, matrix.dtype)(matrix * signs / block**0.5, None)

@@ -1,7 +1,5 @@
 """A matrix product with its bias, and the activation or residual that follows, in as few passes as possible."""
 
-import time
-import timeit
 from collections.abc import Callable
 from functools import cache, partial
 
@@ -9,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sparkinfer.backends import cpu
 from sparkinfer.backends.packed.layers.trial import passes_trial
 
 ACTIVATE: dict[str, Callable[[Tensor], Tensor]] = {
@@ -17,7 +16,10 @@ ACTIVATE: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh_,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "silu": partial(functional.silu, inplace=True),
 }
+_ONEDNN_ACTIVATIONS = {"gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh"), "silu": ("swish", "")}
+_TRIAL_SHAPES: list[tuple[int, ...]] = [(24, 64), (128, 64), (128,)]
 
 
 class Linear:
@@ -26,8 +28,7 @@ class Linear:
         self._activate = ACTIVATE[activation]
 
     def __call__(self, x: Tensor) -> Tensor:
-        assert self._bias is not None
-        return self._activate(torch.addmm(self._bias, x, self._weight))
+        return self._activate(x @ self._weight if self._bias is None else torch.addmm(self._bias, x, self._weight))
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
         """`residual` plus the product, with no bias. May overwrite `residual`."""
@@ -42,20 +43,18 @@ class FusedGeluLinear(Linear):
         self._is_gelu = activation.startswith("gelu")
 
     def __call__(self, x: Tensor) -> Tensor:
-        if not self._is_gelu:
+        if not self._is_gelu or self._bias is None:
             return super().__call__(x)
-        assert self._bias is not None
         return torch._addmm_activation(self._bias, x, self._weight, use_gelu=True)
 
 
-class PrepackedLinear(Linear):
-    """oneDNN, with the weight laid out once for its kernels. Twice as fast as MKL on AMD processors."""
+class OneDnnLinear(Linear):
+    """Up to twice as fast as MKL on AMD processors. It reads the weight where it lies, which may be a mapped file."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, activation: str = "none") -> None:
-        self._weight, self._bias = torch.ops.mkldnn._reorder_linear_weight(weight, 1024), bias
-        self._post = {"gelu": ("gelu", [], "none"), "gelu_tanh": ("gelu", [], "tanh")}.get(
-            activation, (activation, list[float](), "")
-        )
+        self._weight, self._bias = weight, bias
+        name, algorithm = _ONEDNN_ACTIVATIONS.get(activation, (activation, ""))
+        self._post = (name, list[float](), algorithm)
 
     def __call__(self, x: Tensor) -> Tensor:
         product: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, *self._post)
@@ -66,14 +65,42 @@ class PrepackedLinear(Linear):
         return total
 
 
-def fastest_linear(device: torch.device, dtype: torch.dtype) -> type[Linear]:
+class PrepackedLinear(OneDnnLinear):
+    """With a private copy of the weight, laid out once for oneDNN's kernels. That pays most on few rows."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, activation: str = "none") -> None:
+        super().__init__(torch.ops.mkldnn._reorder_linear_weight(weight, 1024), bias, activation)
+
+
+class CastLinear(Linear):
+    """A product at `dtype`, inside a network of another precision."""
+
+    def __init__(self, linear: Linear, dtype: torch.dtype) -> None:
+        self._linear, self._dtype = linear, dtype
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._linear(x.to(self._dtype)).to(x.dtype)
+
+    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        return self._linear.add_to(residual.to(self._dtype), x.to(self._dtype)).to(residual.dtype)
+
+
+def fastest_linear(device: torch.device, dtype: torch.dtype, shared: bool = False) -> type[Linear]:
+    """With `shared`, one that makes no copy of its weight."""
     if device.type == "cpu":
-        return _fastest_on_cpu(dtype)
+        native = cpu.has_bfloat16() if dtype == torch.bfloat16 else dtype == torch.float32 and cpu.has_avx2()
+        linear = OneDnnLinear if shared else PrepackedLinear
+        return linear if native and _onednn_works(linear, dtype) else Linear
     if dtype == torch.float32:
         return Linear
     trials = partial(_gelu_trial, FusedGeluLinear), partial(_gelu_trial, Linear)
-    fuses = passes_trial("_addmm_activation", *trials, [(24, 64), (128, 64), (128,)], device, dtype)
-    return FusedGeluLinear if fuses else Linear
+    return FusedGeluLinear if passes_trial("_addmm_activation", *trials, _TRIAL_SHAPES, device, dtype) else Linear
+
+
+@cache
+def _onednn_works(linear: type[Linear], dtype: torch.dtype) -> bool:
+    trials = partial(_residual_trial, linear), partial(_residual_trial, Linear)
+    return passes_trial("_linear_pointwise", *trials, _TRIAL_SHAPES, torch.device("cpu"), dtype)
 
 
 def _gelu_trial(linear: type[Linear], x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -81,19 +108,5 @@ def _gelu_trial(linear: type[Linear], x: Tensor, weight: Tensor, bias: Tensor) -
     return linear(weight / weight.shape[1] ** 0.5, bias, "gelu")(x)
 
 
-@cache
-def _fastest_on_cpu(dtype: torch.dtype) -> type[Linear]:
-    """The prepacked operators are private to torch, and may be missing or slower. So they are tried once."""
-    x, weight = torch.ones(256, 768, dtype=dtype), torch.ones(768, 768, dtype=dtype)
-    try:
-        prepacked = PrepackedLinear(weight, weight[0])
-        prepacked.add_to(prepacked(x), x)
-    except (AttributeError, RuntimeError):
-        return Linear
-    # The margin stands for the fused activation, which this trial leaves out.
-    faster = least_seconds(prepacked, x) <= 1.15 * least_seconds(Linear(weight, weight[0]), x)
-    return PrepackedLinear if faster else Linear
-
-
-def least_seconds(linear: Linear, x: Tensor) -> float:
-    return min(timeit.repeat(partial(linear, x), timer=time.thread_time, repeat=4, number=1))
+def _residual_trial(linear: type[Linear], x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return linear(weight / weight.shape[1] ** 0.5, None).add_to(_gelu_trial(linear, x, weight, bias), x)

@@ -31,8 +31,8 @@ _RESULT = "result"
 # Our own code goes inside the model: the name sparkinfer on PyPI is another project's.
 _REQUIREMENTS = [
     *("ctranslate2", "filelock", "huggingface-hub", "langcodes", "linkify-it-py", "markdown-it-py", "numpy"),
-    *("packaging", "pandas", "phonenumbers", "protobuf", "pyarrow", "pyspark", "python-stdnum", "regex"),
-    *("safetensors", "sentencepiece", "sentencex", "tokenizers", "torch", "transformers"),
+    *("packaging", "pandas", "phonenumbers", "protobuf", "psutil", "pyarrow", "pyspark", "python-stdnum"),
+    *("regex", "safetensors", "sentencepiece", "sentencex", "tokenizers", "torch", "transformers"),
 ]
 _BY_MEDIUM = {"image": ["pillow"], "audio": ["soundfile", "soxr"]}
 _SCALARS = {

@@ -6,6 +6,7 @@ import json
 import mmap
 import os
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from pyspark import cloudpickle
 from sparkinfer import ModelError, OptionError, classification_udf
 from sparkinfer.models import checkpoint
 from sparkinfer.models.cache import Cache, Entry, Store, stable_key
-from sparkinfer.models.filesystem import as_path, node_folder
+from sparkinfer.models.filesystem import as_path, is_networked, node_folder
 from sparkinfer.runner import saving
 from sparkinfer.spark.delivery import receive
 from sparkinfer.tasks.classification import Classification
@@ -187,6 +188,22 @@ def test_a_damaged_entry_goes_once_its_replacement_is_whole_and_a_users_file_sta
     assert (first / "weights").exists()
     second = store.get("key", lambda folder: (folder / "weights").write_text("whole"))
     assert list(tmp_path.rglob("weights")) == [second / "weights"] and (first / "notes.md").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it writes Linux's table of mounts")
+def test_the_innermost_and_latest_mount_tells_whether_a_folder_is_networked(tmp_path, monkeypatch):
+    mounts = [
+        ("/", "ext4"),
+        (r"/team\040share", "nfs4"),
+        (r"/team\040share/own", "xfs"),
+        ("/a", "ext4"),
+        ("/a", "cifs"),
+    ]
+    (tmp_path / "self").mkdir()
+    (tmp_path / "self" / "mounts").write_text("".join(f"disk {point} {kind} rw 0 0\n" for point, kind in mounts))
+    monkeypatch.setattr("psutil.PROCFS_PATH", str(tmp_path))
+    expected = {"/team share/cache": True, "/team share/own/cache": False, "/team shared": False, "/a/b": True}
+    assert {path: is_networked(Path(path)) for path in expected} == expected
 
 
 def test_stable_keys_are_those_that_the_first_release_stored():

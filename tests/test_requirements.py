@@ -8,11 +8,12 @@ import pytest
 from packaging.requirements import Requirement
 
 from sparkinfer import mlflow
+from sparkinfer.backends.registry import BACKENDS
 
 ROOT = Path(__file__).parents[1]
 IN_ML_RUNTIMES = {
     *("click", "filelock", "huggingface-hub", "numpy", "packaging", "pandas", "protobuf", "pyarrow", "pyspark"),
-    *("regex", "safetensors", "sentencepiece", "tokenizers", "torch", "transformers"),
+    *("psutil", "regex", "safetensors", "sentencepiece", "tokenizers", "torch", "transformers"),
 }
 
 
@@ -31,8 +32,8 @@ def test_a_logged_model_requires_what_the_package_does_but_for_the_commands_pars
 
 
 def test_a_logged_model_requires_the_extras_of_its_backend_and_its_medium():
-    for backend, packages in mlflow._BY_BACKEND.items():
-        assert set(packages) == declared("options.extras_require", backend)
+    for name in ("onnx", "tensorrt"):
+        assert set(BACKENDS[name].requirements) == declared("options.extras_require", name)
     by_medium = {package for packages in mlflow._BY_MEDIUM.values() for package in packages}
     assert by_medium == declared("options.extras_require", "media")
 

@@ -8,6 +8,8 @@ import tempfile
 from itertools import islice
 from pathlib import Path
 
+import psutil
+
 from sparkinfer import deletion
 from sparkinfer.errors import OptionError
 
@@ -77,9 +79,6 @@ def node_folder() -> Path:
 
 
 def _filesystem_type(path: Path) -> str:
-    try:
-        mounts = [line.split()[1:3] for line in Path("/proc/mounts").read_text(errors="replace").splitlines()]
-    except OSError:
-        return ""
-    holding = [(len(point), order, kind) for order, (point, kind) in enumerate(mounts) if path.is_relative_to(point)]
-    return max(holding)[2] if holding else ""
+    """That of the innermost mount that holds the path. Of two at one folder, the later hides the earlier."""
+    types = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    return next((types[folder] for folder in (path, *path.parents) if folder in types), "")

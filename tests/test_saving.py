@@ -15,6 +15,7 @@ from sentence_transformers import SentenceTransformer
 
 import sparkinfer
 from sparkinfer import ModelError, classification_udf, embedding_udf, ner_udf, translation_udf
+from sparkinfer.cli.main import main
 from sparkinfer.ml import InferenceTransformer
 from sparkinfer.mlflow import log_model
 from sparkinfer.runner import saving
@@ -121,6 +122,15 @@ def test_a_logged_udf_gives_the_same_structured_results(spark, store, encoder, t
     assert (folder / "code" / "sparkinfer" / "mlflow.py").is_file()
     assert "sparkinfer" not in (folder / "requirements.txt").read_text() + (folder / "conda.yaml").read_text()
     assert "cache" not in (folder / "data" / "job" / "job.json").read_text()
+
+
+def test_pruning_removes_what_a_loaded_model_prepared(store, encoder, tmp_path, monkeypatch):
+    uri = log_model(classification_udf(encoder("bert", "sequence")), "pruned").model_uri
+    monkeypatch.setenv("SPARKINFER_LOCAL_DIR", str(tmp_path / "node"))
+    mlflow.pyfunc.load_model(uri)
+    assert list(tmp_path.rglob("*.safetensors"))
+    assert main(["cache", "prune", "--all", "--cache-dir", str(tmp_path / "cache")]) == 0
+    assert not list(tmp_path.rglob("*.safetensors"))
 
 
 def test_a_classifier_can_be_logged_for_pairs(store, encoder):

@@ -8,6 +8,7 @@ from filelock import FileLock, Timeout
 
 from sparkinfer import deletion
 from sparkinfer.models.cache import Cache, Listed, Store
+from sparkinfer.models.filesystem import node_folder
 
 
 def show(cache_dir: str | None) -> None:
@@ -31,7 +32,12 @@ def prune(cache_dir: str | None, days: int | None) -> None:
 
 
 def _stores(cache_dir: str | None) -> list[Store]:
-    return [Cache(cache_dir).store, Store.of_node()]
+    stores = [Cache(cache_dir).store, Store.of_node()]
+    # A model that MLflow loads has the node's folder as its cache_dir.
+    of_mlflow = Store(node_folder() / "sparkinfer")
+    if of_mlflow.root.is_dir() and of_mlflow not in stores:
+        stores.append(of_mlflow)
+    return stores
 
 
 def _remove(store: Store, entry: Listed) -> bool:

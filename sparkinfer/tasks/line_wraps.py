@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import sentencex
 
+from sparkinfer.tasks.salutations import is_salutation
+
 Span = tuple[int, int]
 
 LINE_BREAKS = "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"
@@ -22,12 +24,6 @@ _CONTACT = re.compile(r"(?:https?://|www\.|[^\s@]+@)\S*[^\s.]$")
 _SENTENCE_END = re.compile(r"""[.!?…。！？؟।]["'”’»」』)\]*_]{0,4}$""")
 _ends_as_name = re.compile(r"\b(?:Inc|Ltd|Corp|Co|Bros|Dept|St|Ave?|Rd|Blvd|Dr|Jr|Sr|Esq|[A-Z]h?\.[A-Z])\.$").search
 """The full stop of "Widgets Inc." or "Main St." says nothing about a sentence."""
-_SALUTATION = re.compile(
-    r"(?:(?:hi|hello|hey|dear|good (?:morning|afternoon|evening)|hallo|liebe[rs]?|sehr geehrter?|bonjour|chère|cher"
-    r"|hola)\b[^,]{0,40}|(?:\w+ ){0,2}(?:thanks|thank you|regards|wishes|best|sincerely|cheers|yours|faithfully"
-    r"|grüßen?|cordialement|saludos)(?: \w+){0,2}),$",
-    re.IGNORECASE,
-)
 # A list item or a heading seldom ends with one of these: English, then French, German, Spanish, Italian and Dutch.
 _LINKING_WORDS = frozenset(
     "a an the of to in at by for from with into than as and or but nor if that because whether not never is are was "  # noqa: SIM905
@@ -164,7 +160,7 @@ def _hangs_under_item(above: _Line, below: _Line) -> bool:
 def _may_begin(above: str, below: str) -> bool:
     return (above[-1].isalnum() or above[-1] == ",") and not (
         _starts_item(below, above)
-        or _SALUTATION.match(above)
+        or is_salutation(above)
         or _FIELD.match(above)
         or _CONTACT.match(above)
         or opens_sentence(below.split(maxsplit=1)[0])
@@ -193,7 +189,7 @@ def _continues(above: str, below: str, is_full: bool, width: int, reaches_end: b
         reaches_end: A sentence ends in `below` or a later line.
         continued: `above` itself goes on from the line before it.
     """
-    if _starts_item(below, above) or _SALUTATION.match(above) or (_FIELD.match(above) and _FIELD.match(below)):
+    if _starts_item(below, above) or is_salutation(above) or (_FIELD.match(above) and _FIELD.match(below)):
         return False
     words, first = above.split(), below.split(maxsplit=1)[0]
     is_lower = first.lstrip("\"'“‘(*_[")[:1].islower() and first.islower()

@@ -7,18 +7,13 @@ import regex
 from sparkinfer.tasks.line_wraps import opens_sentence
 from sparkinfer.tasks.rich_text.marks import has_letter
 from sparkinfer.tasks.rich_text.turns import Translated, Turns
+from sparkinfer.tasks.salutations import is_sign_off
 
 _ITEM_OR_SIZE = r"[A-Za-z]\.?|[IVX]{2,4}\."
 _UNIT = r"(?:[kKMGT]i?[Bb](?:ps)?|[kMG]?(?:Hz|Wh?)|[kcmn]?[mgs]|m[lLV]|mAh?|[hlLVA]|min|px|pt|r?em|lbs?|oz|ft|dpi|dB)"
 _QUANTITY = rf"[-+~]?\d[\d.,/–x -]*+(?:{_UNIT}(?:/{_UNIT})?|(?<=\d)[dkwyKM]|(?<=x))"
 is_untranslatable = re.compile(rf"{_ITEM_OR_SIZE}|(?:{_QUANTITY} ?){{1,4}}").fullmatch
 
-_SIGN_OFF = re.compile(
-    r"(?!no )(?:(?:\w+ ){0,2}(?:thanks|thank you|thx|regards|wishes|sincerely|cheers|faithfully|truly|the best"
-    r"|take care|grüßen?|cordialement|saludos)(?: again| a lot| in advance| so much| very much| and regards)?[,.!]?"
-    r"|(?:best|yours|warmly|love|br|see you(?: soon)?|talk soon),)",
-    re.IGNORECASE,
-)
 _NAME = regex.compile(r"\p{Ll}++|(?:\p{Lu}[\p{L}\p{M}'’-]*+ |\p{Lu}\. ){0,3}(?:\p{Lu}\.|\p{Lu}[\p{L}\p{M}'’-]*+)")
 _names_group = re.compile(r"\b(?:team|support|service|department|staff|management)\b", re.IGNORECASE).search
 
@@ -35,7 +30,7 @@ _ACCESS_KEY = regex.compile(
 
 def is_signature(previous: str, line: str) -> bool:
     """Whether the line is a name alone under a sign-off. Bill, Will and Rose are words too."""
-    is_name = _SIGN_OFF.fullmatch(previous) and _NAME.fullmatch(line)
+    is_name = is_sign_off(previous) and _NAME.fullmatch(line)
     return bool(is_name) and not opens_sentence(line.split()[0]) and not _names_group(line)
 
 

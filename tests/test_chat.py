@@ -9,8 +9,9 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparkinfer import generation_udf
+from sparkinfer import embedding_udf, generation_udf, summarization_udf
 from sparkinfer.models.literal_tokenizer import LiteralTokenizer
+from sparkinfer.models.prepared import open_model
 from sparkinfer.tasks.generation import Generation
 from tests.helpers import T5, runner
 from tests.test_generation import causal
@@ -44,6 +45,16 @@ def test_the_spelling_of_a_control_token_stays_text(encoder, tmp_path):
             assert tokenizer.decode(ids, clean_up_tokenization_spaces=False) == f"<s>user\n{text}</s><s>bot<think>"
 
     check()
+
+
+def test_the_driver_loads_no_tokenizer_for_an_empty_prefix(encoder, translator):
+    udfs = [
+        generation_udf(causal(encoder, "gpt2")),
+        embedding_udf(encoder("bert", "embedding")),
+        summarization_udf(translator("bart")),
+    ]
+    open_model.cache_clear()  # Converting a model, which is done once, does use its tokenizer.
+    assert not [udf for udf in udfs if "tokenizer" in vars(udf.job.task().model)]
 
 
 def test_a_vocabulary_that_holds_its_control_tokens_as_pieces_reads_them_as_text(hub):

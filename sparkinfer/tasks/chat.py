@@ -1,14 +1,15 @@
-"""Users' texts inside a chat template."""
+"""Users' texts inside a prompt: after a prefix, or in a chat template."""
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Protocol
 
 import numpy as np
 
 from sparkinfer.models.chat import render_chat
 from sparkinfer.models.literal_tokenizer import LiteralTokenizer
 from sparkinfer.models.prepared import Model
-from sparkinfer.models.spec import Chat
+from sparkinfer.models.spec import Chat, Template
 from sparkinfer.models.tokenizer import FastTokenizer
 from sparkinfer.sequences import Sequences
 from sparkinfer.tasks.base import Refusal
@@ -24,7 +25,39 @@ def current_chat(model: Model, system: str = "") -> Chat | None:
     return render_chat(load_auto_tokenizer(model.folder, model.trust_remote_code), chat, system)
 
 
-class ChatEncoder:
+def count_tokens(model: Model, text: str) -> int:
+    """An empty text is counted without the tokenizer, which the driver then need not load."""
+    return len(model.tokenizer.encode([text]).ids) if text else 0
+
+
+class PromptEncoder(Protocol):
+    """Tokenizes texts that all stand in the same prompt."""
+
+    template: Template
+    """The special tokens that go around what `encode` gives."""
+    frame: tuple[int, int]
+    """How many tokens the prompt has before a text, and after it."""
+
+    def encode(self, texts: Sequence[str]) -> Sequences: ...
+
+
+def prompt_encoder(model: Model, prefix: str, chat: Chat | None = None) -> PromptEncoder:
+    """For the messages of `chat` or, without one, for texts that the caller has begun with `prefix`."""
+    return _ChatEncoder(model, chat) if chat else _PrefixEncoder(model, prefix)
+
+
+class _PrefixEncoder:
+    def __init__(self, model: Model, prefix: str) -> None:
+        self._model = model
+        self.template = model.spec.tokenizer.single
+        # A space at the end of the prefix becomes part of the text's first token.
+        self.frame = count_tokens(model, prefix.rstrip(" ")), 0
+
+    def encode(self, texts: Sequence[str]) -> Sequences:
+        return self._model.tokenizer.encode(texts)
+
+
+class _ChatEncoder:
     """Tokenizes each text as a user's message, in which the spelling of a control token stays text."""
 
     def __init__(self, model: Model, chat: Chat) -> None:
@@ -34,25 +67,27 @@ class ChatEncoder:
         unknown = {spec.unknown_id} if spec.kind != "tokenizers" else set()
         self._control_ids = np.array(list(set(spec.control_tokens.values()) - unknown), np.int64)
         frame = model.tokenizer.encode([chat.before, chat.after])
-        self.opening, self.closing = frame.lengths.tolist()
-        """The template's tokens before a text, and after it."""
-        self._own_controls = int(np.isin(frame.ids, self._control_ids).sum())
+        opening, closing = frame.lengths.tolist()
+        self.frame = opening, closing
+        self.template = Template([[], []])  # A chat template writes the special tokens itself.
+        self._template_controls = int(np.isin(frame.ids, self._control_ids).sum())
 
     def encode(self, texts: Sequence[str]) -> Sequences:
         before, after = self._chat.before, self._chat.after
         texts = [text.strip() for text in texts] if self._chat.strips else texts
         tokens = self._model.tokenizer.encode([before + text + after for text in texts])
         rows = np.arange(len(texts)).repeat(tokens.lengths)[np.isin(tokens.ids, self._control_ids)]
-        spelling = np.flatnonzero(np.bincount(rows, minlength=len(texts)) > self._own_controls).tolist()
-        if not spelling:
+        controls_per_row = np.bincount(rows, minlength=len(texts))
+        rows_with_controls = np.flatnonzero(controls_per_row > self._template_controls).tolist()
+        if not rows_with_controls:
             return tokens
         literal = _literal_tokenizer(self._model)
         if literal is None:
             cause = "The text spells a control token, which only a model with a tokenizer.json can read as text."
-            raise Refusal(dict.fromkeys(spelling, cause))
+            raise Refusal(dict.fromkeys(rows_with_controls, cause))
         ids = tokens.tolist()
-        as_text = literal.encode_between(before, [texts[row] for row in spelling], after)
-        for row, own in zip(spelling, as_text.tolist(), strict=True):
+        as_text = literal.encode_between(before, [texts[row] for row in rows_with_controls], after)
+        for row, own in zip(rows_with_controls, as_text.tolist(), strict=True):
             ids[row] = own
         return Sequences.of(ids)
 

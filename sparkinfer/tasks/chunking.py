@@ -8,6 +8,7 @@ from sparkinfer.models.prepared import Model
 from sparkinfer.options import Options, check_positive
 from sparkinfer.sequences import Array, Sequences
 from sparkinfer.tasks.base import Columns, Encoded, Task
+from sparkinfer.tasks.chat import count_tokens
 from sparkinfer.tasks.text_splitter import TextSplitter
 
 _Chunks = list[list[tuple[str, int, int]]]
@@ -24,7 +25,7 @@ class Chunking(Task[_Chunks]):
         check_positive(max_tokens=max_tokens)
         self.window = max_tokens or self.window
         self.prompt = self.spec.pooling.default_prompt if self.spec.pooling else ""
-        room = self.room(self.spec.tokenizer.single, len(model.tokenizer.encode([self.prompt]).ids))
+        room = self.room(self.spec.tokenizer.single, count_tokens(model, self.prompt))
         if type(overlap) is not int or not 0 <= overlap <= room * 3 // 4:
             raise OptionError(f"overlap must be from 0 to {room * 3 // 4} tokens here, not {overlap!r}.")
         self.overlap = overlap

@@ -9,11 +9,11 @@ import pyarrow as pa
 from sparkinfer.errors import OptionError
 from sparkinfer.models.outputs import Output
 from sparkinfer.models.prepared import Model
-from sparkinfer.models.spec import Chat, Template
+from sparkinfer.models.spec import Chat
 from sparkinfer.options import Options, check_value
 from sparkinfer.sequences import Array
 from sparkinfer.tasks.base import Columns, Encoded, Task, list_array
-from sparkinfer.tasks.chat import ChatEncoder, current_chat
+from sparkinfer.tasks.chat import current_chat, prompt_encoder
 from sparkinfer.tasks.declared import refuse_unsupported
 from sparkinfer.tasks.windows import assemble_with_prompt, weighted_mean
 
@@ -38,15 +38,14 @@ class Embedding(Task[Array]):
         self.pooling = self.spec.pooling
         self.is_undeclared = prompt is not None and prompt not in self.pooling.prompts
         self.prompt = self.pooling.default_prompt if prompt is None else self.pooling.prompts.get(prompt, prompt)
-        self.template, self.chat = self.spec.tokenizer.single, None
-        if chat := rendered_chat or current_chat(model, system=self.prompt):
+        chat = rendered_chat or current_chat(model, system=self.prompt)
+        self.prefix = "" if chat else self.prompt  # A chat has the prompt as its system message.
+        self.encoder = prompt_encoder(model, self._cased(self.prefix.strip()), chat)
+        self.template, self.frame = self.encoder.template, self.encoder.frame
+        if chat:
             self.settled["rendered_chat"] = chat
-            self.template, self.chat = Template([[], []]), ChatEncoder(model, chat)
-            self.frame = self.chat.opening, self.chat.closing
-        else:
-            self.frame = len(model.tokenizer.encode([self._cased(self.prompt.strip())]).ids), 0
-            if self.prompt and not self.pooling.include_prompt:
-                self.settings["unpooled_tokens"] = len(self.template.specials[0]) + self.frame[0]
+        if self.prefix and not self.pooling.include_prompt:
+            self.settings["unpooled_tokens"] = len(self.template.specials[0]) + self.frame[0]
         self.room(self.template, sum(self.frame))
         if self.long_text != "window" and self.spec.tokenizer.truncates_left:
             self.frame = 0, 0  # As in the reference, the prompt is the first to go.
@@ -61,10 +60,7 @@ class Embedding(Task[Array]):
             )
 
     def encode(self, columns: Columns) -> Encoded[Array]:
-        if self.chat:
-            tokens = self.chat.encode([self._cased(text) for text in columns[0]])
-        else:
-            tokens = self.model.tokenizer.encode([self._cased(self.prompt + text) for text in columns[0]])
+        tokens = self.encoder.encode([self._cased(self.prefix + text) for text in columns[0]])
         cut = self.cut_rows(tokens.lengths, self.room(self.template))
         cut_windows = partial(self.windows, room=self.room(self.template, sum(self.frame)))
         sequences, windows = assemble_with_prompt(self.template, tokens, self.frame, cut_windows)

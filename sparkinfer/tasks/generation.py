@@ -7,11 +7,11 @@ import pyarrow as pa
 
 from sparkinfer.errors import OptionError
 from sparkinfer.models.prepared import Model
-from sparkinfer.models.spec import Chat, Template
+from sparkinfer.models.spec import Chat
 from sparkinfer.options import Options, check_value
 from sparkinfer.sequences import Array
 from sparkinfer.tasks.base import Columns, Encoded
-from sparkinfer.tasks.chat import ChatEncoder, current_chat
+from sparkinfer.tasks.chat import current_chat, prompt_encoder
 from sparkinfer.tasks.text_output import TextOutputTask
 from sparkinfer.tasks.windows import assemble_with_prompt, truncated
 
@@ -47,18 +47,16 @@ class Generation(TextOutputTask[None]):
             if self.window < 1:
                 raise OptionError(f"max_new_tokens must leave room for a prompt in the model's {positions} positions.")
         self.prefix = (self.spec.config.get("prefix") or "") if prefix is None else prefix
-        self.template, self.chat = self.spec.tokenizer.single, None
-        self.frame = len(model.tokenizer.encode([self.prefix.rstrip(" ")]).ids), 0
-        if chat is not False and (rendered_chat := rendered_chat or current_chat(model)):
+        rendered_chat = None if chat is False else rendered_chat or current_chat(model)
+        if rendered_chat:
             self.settled["rendered_chat"] = rendered_chat
-            self.template, self.chat = Template([[], []]), ChatEncoder(model, rendered_chat)
-            self.frame = self.chat.opening, self.chat.closing
+        self.encoder = prompt_encoder(model, self.prefix, rendered_chat)
+        self.template, self.frame = self.encoder.template, self.encoder.frame
         self.room(self.template, sum(self.frame))
-        self.keeps_end = self.spec.tokenizer.truncates_left or (self.spec.is_causal and not self.chat)
+        self.keeps_end = self.spec.tokenizer.truncates_left or (self.spec.is_causal and not rendered_chat)
 
     def encode(self, columns: Columns) -> Encoded[None]:
-        texts = [self.prefix + text for text in columns[0]]
-        tokens = (self.chat or self.model.tokenizer).encode(texts)
+        tokens = self.encoder.encode([self.prefix + text for text in columns[0]])
         cut = self.cut_rows(tokens.lengths, self.room(self.template))
         keep = partial(truncated, room=self.room(self.template, sum(self.frame)), from_left=self.keeps_end)
         sequences, windows = assemble_with_prompt(self.template, tokens, self.frame, keep)

@@ -11,6 +11,7 @@ from sparkinfer.models.prepared import Model
 from sparkinfer.options import Options, check_value
 from sparkinfer.sequences import Array
 from sparkinfer.tasks.base import Columns, Encoded
+from sparkinfer.tasks.chat import prompt_encoder
 from sparkinfer.tasks.declared import declared_tasks
 from sparkinfer.tasks.text_output import TextOutputTask
 from sparkinfer.tasks.text_splitter import TextSplitter
@@ -35,7 +36,7 @@ class Summarization(TextOutputTask[_Short]):
         own = declared.pop("prefix", self.spec.config.get("prefix") or "")
         self.lacks_prefix = prefix is None and own is None
         self.prefix = (own or "") if prefix is None else prefix
-        self.frame = len(model.tokenizer.encode([self.prefix.rstrip(" ")]).ids), 0
+        self.frame = prompt_encoder(model, self.prefix).frame
         self.set_generation(declared, generation)
         minimum = self.settings.get("min_new_tokens") or self.settings.get("min_length") or 0
         self.shortest = _MIN_SOURCE_RATIO * minimum

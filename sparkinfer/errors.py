@@ -21,5 +21,9 @@ class EngineError(SparkInferError, RuntimeError):
     """A TensorRT engine or an ONNX file cannot be built, opened or run."""
 
 
+class EngineInputError(EngineError):
+    """An engine cannot take the shapes or the values that it was given."""
+
+
 class RowError(SparkInferError, ValueError):
     """One row cannot be processed. The message never holds the row's text."""

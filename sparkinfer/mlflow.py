@@ -116,7 +116,7 @@ def _load_pyfunc(data_path: str) -> _Model:
 
 def _signature(job: Job, pairs: bool) -> ModelSignature:
     task = job.task()
-    kind = "binary" if task.binary else "string"
+    kind = task.reads
     # No column is optional: `spark_udf` would fill a missing one with nulls, which make every result null.
     inputs = [types.ColSpec(kind, name) for name in task.signatures[-1 if pairs else 0]]
     # Only within a struct does `spark_udf` keep a result as it is.

@@ -19,9 +19,16 @@ class Batch(Protocol):
     def lengths(self) -> Array:
         """The cost of each input, in tokens or their like."""
 
+    @property
+    def groups(self) -> Array | None:
+        """A number for each input, where only those of one number can run together."""
+
     def __len__(self) -> int: ...
 
     def take(self, chosen: Array) -> Self: ...
+
+    def too_large(self, index: int) -> str:
+        """What to tell the user if this input alone does not fit in memory."""
 
 
 BatchType = TypeVar("BatchType", bound=Batch)
@@ -46,6 +53,7 @@ class Sequences:
     lengths: Array
     types: Array | None = None
     """Which text of a pair each token belongs to, for the models that read it."""
+    groups = None
 
     @classmethod
     def of(cls, rows: Sequence[Iterable[int]]) -> "Sequences":
@@ -72,6 +80,9 @@ class Sequences:
         tokens = self.token_indices(chosen)
         return Sequences(self.ids[tokens], self.lengths[chosen], None if self.types is None else self.types[tokens])
 
+    def too_large(self, index: int) -> str:
+        return f"A sequence of {self.lengths[index]} tokens does not fit in memory. Lower max_length."
+
     def tolist(self) -> list[list[int]]:
         ids = self.ids.tolist()
         return [ids[s : s + n] for s, n in zip(self.starts.tolist(), self.lengths.tolist(), strict=True)]
@@ -88,10 +99,19 @@ class Sequences:
 
 
 @dataclass(frozen=True)
-class Items(Sequences):
-    """Inputs that a backend tokenizes or decodes itself. They have no ids, and `lengths` is their cost."""
+class Items:
+    """Inputs that a backend tokenizes or decodes itself."""
 
-    values: Sequence[Any] = ()
+    values: Sequence[Any]
+    lengths: Array
+    """An estimate of each one's cost, in tokens."""
+    groups = None
+
+    def __len__(self) -> int:
+        return len(self.values)
 
     def take(self, chosen: Array) -> "Items":
-        return Items(self.ids, self.lengths[chosen], values=[self.values[i] for i in chosen])
+        return Items([self.values[index] for index in chosen], self.lengths[chosen])
+
+    def too_large(self, index: int) -> str:
+        return "The row does not fit in memory. Pass a smaller one."

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from sparkinfer import DeviceError, ModelError, RowError
 from sparkinfer.backends.packed.encoder import PackedEncoder
-from sparkinfer.runner import loaded, rows
+from sparkinfer.runner import inputs, loaded
 from sparkinfer.runner.batching import batches, chunks
 from sparkinfer.tasks.classification import Classification
 from sparkinfer.tasks.embedding import Embedding
@@ -220,7 +220,7 @@ def test_a_row_that_overflows_half_precision_is_redone_in_float32(classifier, mo
 
 def test_a_row_over_the_limit_is_refused_before_it_is_tokenized(classifier):
     ours = classifier(on_error="report")
-    large, small = ours.run(["a" * (rows.MOST_CHARACTERS + 1), "Good."]).to_pylist()
+    large, small = ours.run(["a" * (inputs.MOST_CHARACTERS + 1), "Good."]).to_pylist()
     assert large["error"] == "The row has 10,000,001 characters, and the limit is 10,000,000."
     assert small["result"]["label"]
     assert ours.counters.tokens < 10

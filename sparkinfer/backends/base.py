@@ -1,7 +1,7 @@
 """What the runner asks of a backend and of the model that it loads, and what it gives them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple
@@ -13,6 +13,7 @@ from sparkinfer.models.outputs import Output
 from sparkinfer.models.prepared import Model
 from sparkinfer.options import Options, Precision
 from sparkinfer.sequences import Array, BatchType
+from sparkinfer.tensors import TensorInput
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,8 @@ class LoadedModel(ABC, Generic[BatchType]):
     precision: str
     max_length: int | None = None
     """The longest sequence, where that is less than the model could take."""
+    tensor_inputs: Sequence[TensorInput] = ()
+    """What a model of `Output.TENSORS` takes, which only loading it tells."""
     pads: bool = True
     close_call_margin: float = 0.0
     """A label that wins by a smaller gap in logits is a close call, which the runner redoes in float32."""

@@ -14,8 +14,8 @@ from sparkinfer.errors import EngineError
 from sparkinfer.logs import warn_once
 from sparkinfer.models.outputs import Output
 from sparkinfer.sequences import Array, Sequences
+from sparkinfer.tensors import Arrays
 
-Arrays = dict[str, Array]
 _Reader = Callable[[Arrays, Array], Array]
 """From a graph's outputs and the batch's mask to the model's output."""
 

@@ -18,6 +18,8 @@ class Output(Enum):
     """A list of ids for each sequence, without the decoder's start token, and with the end token if it came."""
     OBJECTS = "a pipeline"
     """Python values for each input, as a transformers pipeline returns them."""
+    TENSORS = "tensors"
+    """For each input, a dict of arrays by name, as an engine gives them."""
 
     @property
     def per_token(self) -> bool:

@@ -1,4 +1,4 @@
-"""Groups sequences into batches by their tokens."""
+"""Groups inputs into batches by their cost: tokens, or the values of a tensor."""
 
 from collections.abc import Iterator
 
@@ -26,6 +26,14 @@ def batches(lengths: Array, max_tokens: int | None, max_rows: int | None, pads: 
         count = max(min(count, max_rows or count), 1)
         yield order[start : start + count]
         start += count
+
+
+def by_group(chosen: Array, groups: Array | None) -> list[Array]:
+    """The chosen inputs, divided so that each part can run together."""
+    if groups is None:
+        return [chosen]
+    ordered = chosen[np.argsort(groups[chosen], kind="stable")]
+    return np.split(ordered, np.flatnonzero(np.diff(groups[ordered])) + 1)
 
 
 def chunks(sizes: list[int], limit: int) -> Iterator[slice]:

@@ -1,4 +1,4 @@
-"""Takes sequences through a loaded model, and recovers from the failures of a batch."""
+"""Takes inputs through a loaded model, and recovers from the failures of a batch."""
 
 import re
 import time
@@ -10,19 +10,21 @@ import numpy as np
 
 from sparkinfer.backends.base import LoadedModel, Request
 from sparkinfer.errors import DeviceError, EngineError, ModelError, RowError
-from sparkinfer.runner.batching import batches
+from sparkinfer.runner.batching import batches, by_group
 from sparkinfer.runner.counters import Counters
-from sparkinfer.sequences import Array, Sequences
+from sparkinfer.sequences import Array, Batch, ranges, starts_of
 
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate|failed to allocate|bad_alloc|alloc_failed", re.I)
 
+Wait = Callable[[], tuple[Array, dict[int, str]]]
+"""Gives the outputs, and the cause for each input that failed. The outputs of those mean nothing."""
 _Begun = tuple[Callable[[], Array] | Exception, float]
 """How to wait for a batch, or why it could not begin; and the seconds spent on it so far."""
 
 
 @dataclass
 class _Work:
-    sequences: Sequences
+    inputs: Batch
     outputs: Array | None = None
     failures: dict[int, str] = field(default_factory=dict)
 
@@ -32,22 +34,17 @@ class BatchExecutor:
     model: LoadedModel[Any]
     request: Request
     per_token: bool
+    """Whether an input has as many outputs as its length, in place of one."""
     max_rows: int | None
-    known_good: Callable[[], Sequences]
+    known_good: Callable[[], Batch]
     float32_fallback: Callable[[], "BatchExecutor"] | None
-    """Where to redo the sequences that overflow a narrower precision, or are too close for it to call."""
+    """Where to redo the inputs that overflow a narrower precision, or are too close for it to call."""
     counters: Counters
 
-    def start(
-        self, sequences: Sequences, margins: Callable[[Array], Array] | None = None
-    ) -> Callable[[], tuple[Array, dict[int, str]]]:
-        """Begins all the batches. The function returned gives the outputs, in the order of `sequences`.
-
-        It also gives the cause for each sequence that failed. The outputs of those mean nothing.
-        `margins` is the task's method of that name.
-        """
-        work = _Work(sequences)
-        begun = [(batch, self._begin(work, batch)) for batch in self._batches(work, np.arange(len(sequences)))]
+    def start(self, inputs: Batch, margins: Callable[[Array], Array] | None = None) -> Wait:
+        """Begins all the batches. The outputs come in the order of `inputs`. `margins` is the task's method."""
+        work = _Work(inputs)
+        begun = [(batch, self._begin(work, batch)) for batch in self._batches(work, np.arange(len(inputs)))]
 
         def finish() -> tuple[Array, dict[int, str]]:
             for batch, wait in begun:
@@ -65,12 +62,16 @@ class BatchExecutor:
     def _batches(self, work: _Work, chosen: Array) -> list[Array]:
         limits = self.model.limits(self.request)
         tokens, rows = _least(limits.tokens, self.model.tokens_that_fit), _least(limits.rows, self.max_rows)
-        return [chosen[batch] for batch in batches(work.sequences.lengths[chosen], tokens, rows, self.model.pads)]
+        return [
+            group[batch]
+            for group in by_group(chosen, work.inputs.groups)
+            for batch in batches(work.inputs.lengths[group], tokens, rows, self.model.pads)
+        ]
 
     def _begin(self, work: _Work, batch: Array) -> _Begun:
         began = time.perf_counter()
         try:
-            return self.model.start(work.sequences.take(batch), self.request), time.perf_counter() - began
+            return self.model.start(work.inputs.take(batch), self.request), time.perf_counter() - began
         except Exception as error:
             return error.with_traceback(None), 0.0  # Its frames hold the batch's tensors.
 
@@ -82,7 +83,7 @@ class BatchExecutor:
             except Exception as error:
                 wait = error.with_traceback(None)
             else:
-                lengths = work.sequences.lengths[batch]
+                lengths = work.inputs.lengths[batch]
                 tokens = int(lengths.sum())
                 padding = int(lengths[0]) * len(lengths) - tokens if self.model.pads else 0
                 self.counters.count_batch(seconds + time.perf_counter() - began, tokens, padding)
@@ -96,12 +97,12 @@ class BatchExecutor:
             self.model.release_memory()
         elif isinstance(error, DeviceError | EngineError):
             raise error
-        lengths = work.sequences.lengths[batch]
+        lengths = work.inputs.lengths[batch]
         if len(batch) == 1:
             # This raises if the fault is the model's or the device's, which must not pass for a row's.
             filler = self.model.start(self.known_good(), self.request)()
             self._store(work, batch, filler[:1].repeat(lengths[0] if self.per_token else 1, axis=0))
-            cause = f"A sequence of {lengths[0]} tokens does not fit in memory. Lower max_length."
+            cause = work.inputs.too_large(int(batch[0]))
             if not out_of_memory:
                 cause = str(error) if isinstance(error, RowError) else f"The model raised {error!r}."
             work.failures[int(batch[0])] = cause
@@ -114,15 +115,18 @@ class BatchExecutor:
             self._collect(work, part, self._begin(work, part))
 
     def _store(self, work: _Work, batch: Array, outputs: Array) -> None:
+        lengths = work.inputs.lengths
         if work.outputs is None:
-            count = len(work.sequences.ids) if self.per_token else len(work.sequences)
+            count = int(lengths.sum()) if self.per_token else len(work.inputs)
             work.outputs = np.empty((count, *outputs.shape[1:]), outputs.dtype)
-        work.outputs[work.sequences.token_indices(batch) if self.per_token else batch] = outputs
+        work.outputs[ranges(starts_of(lengths)[batch], lengths[batch]) if self.per_token else batch] = outputs
 
     def _redo_overflows(self, work: _Work, outputs: Array) -> None:
         broken = ~np.isfinite(outputs).all(axis=1)
         outputs[broken] = 0
-        chosen = np.flatnonzero(np.logical_or.reduceat(broken, work.sequences.starts) if self.per_token else broken)
+        if self.per_token:
+            broken = np.logical_or.reduceat(broken, starts_of(work.inputs.lengths))
+        chosen = np.flatnonzero(broken)
         if self.float32_fallback is None:
             if not np.isfinite(self.model.start(self.known_good(), self.request)()).all():
                 raise ModelError("The model gives NaN or infinity even for a known-good row. Check its weights.")
@@ -133,7 +137,7 @@ class BatchExecutor:
     def _redo(self, work: _Work, chosen: Array) -> None:
         if not len(chosen) or self.float32_fallback is None:
             return
-        redone, failures = self.float32_fallback().start(work.sequences.take(chosen))()
+        redone, failures = self.float32_fallback().start(work.inputs.take(chosen))()
         self._store(work, chosen, redone)
         work.failures |= {int(chosen[i]): cause for i, cause in failures.items()}
 

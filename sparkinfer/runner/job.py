@@ -6,8 +6,12 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from sparkinfer.backends.base import Order, Placement, Request, Setup
+from sparkinfer.backends.compiled import USER_FILE
 from sparkinfer.backends.registry import BACKENDS, choose
+from sparkinfer.backends.tensorrt.backend import TensorRT
 from sparkinfer.errors import OptionError
 from sparkinfer.logs import log
 from sparkinfer.models.cache import Cache, Entry
@@ -17,6 +21,7 @@ from sparkinfer.options import CommonOptions, Default, Device, Options, check_ke
 from sparkinfer.tasks.base import Task
 from sparkinfer.tasks.catalogue import TaskType, task_for
 from sparkinfer.tasks.inherited_arguments import with_pipeline_settings, with_saved_options
+from sparkinfer.tasks.tensors import TensorTask
 
 NO_SOURCE = Source("no model", None, None, Path)
 
@@ -40,7 +45,8 @@ class Job:
     """Why no faster backend was taken."""
 
     def task(self) -> Task[Any]:
-        model = open_model(self.files["model"].local(), self.options.trust_remote_code) if self.files else NO_MODEL
+        prepared = self.files.get("model")
+        model = open_model(prepared.local(), self.options.trust_remote_code) if prepared else NO_MODEL
         return self.task_type(model, self.options, **self.arguments, **self.settled)
 
     def setup(self, task: Task[Any], placement: Placement) -> Setup:
@@ -128,3 +134,8 @@ def plan_own_task(model: ModelName, keywords: Mapping[str, Any]) -> Job:
     """Plans the task that the model's architecture was trained for, where the user has named none."""
     source = resolve(model, keywords, Cache(keywords.get("cache_dir")))
     return plan(task_for(source.fetch()), model, keywords)
+
+
+def plan_engine(name: str, engine: Entry, result_type: pa.DataType, options: Options) -> Job:
+    """Plans a TensorRT engine on array columns, where there is no model to prepare and no backend to choose."""
+    return Job(TensorTask, {"result_type": result_type}, options, name, None, False, TensorRT.name, {USER_FILE: engine})

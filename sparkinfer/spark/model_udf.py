@@ -25,10 +25,10 @@ def as_udf(job: Job) -> ModelUdf:
 
     def prepare(columns: list[Column], names: list[str]) -> list[Column]:
         check_columns(task, len(columns))
-        return columns if ARROW_UDF or task.binary else list(map(_as_bytes, columns, names))
+        return columns if ARROW_UDF or task.reads == "binary" else list(map(_as_bytes, columns, names))
 
-    kind = result_type(task, job.options.on_error)
-    return wrap(task.name, kind, partial(_run, job, channel), prepare, model_info=job.info(), channel=channel, job=job)
+    kind, compute = result_type(task, job.options.on_error), partial(run_job, job, channel)
+    return wrap(task.name, kind, compute, prepare, model_info=job.info(), channel=channel, job=job)
 
 
 def job_of(udf: ModelUdf) -> Job:
@@ -51,19 +51,27 @@ def _wrong_type(name: str, found: object, wanted: str) -> str:
     return f"The column `{name}` is {found}, and this model reads {wanted}. Cast it, or pass another column."
 
 
-def _run(job: Job, channel: DriverChannel, batches: Batches, names: Sequence[str]) -> Iterator[pa.Array]:
+def run_job(job: Job, channel: DriverChannel, batches: Batches, names: Sequence[str]) -> Iterator[pa.Array]:
+    """One Spark task, on a worker."""
     runner = Runner(replace(job, files=channel.open()), task_placement(job.device))
-    binary = runner.task.binary
-    accepted = _BINARIES if binary or (names and not ARROW_UDF) else _STRINGS
+    reads = runner.task.reads
     for batch in batches:
-        for i, column in enumerate(batch):
-            if column.type not in accepted and column.null_count < len(column):
-                name = names[i] if names else f"argument {i + 1}"
-                raise OptionError(_wrong_type(name, column.type, "binary" if binary else "string"))
-        results = runner.run(*(_values(column, binary) for column in batch))
+        if reads == "array":
+            results = runner.run(*batch)
+        else:
+            _check_types(batch, names, reads)
+            results = runner.run(*(_values(column, reads == "binary") for column in batch))
         channel.add(runner.counters)
         runner.counters = Counters()
         yield results
+
+
+def _check_types(columns: Sequence[pa.Array], names: Sequence[str], wanted: str) -> None:
+    text_came_as_bytes = names and not ARROW_UDF
+    accepted = _BINARIES if wanted == "binary" or text_came_as_bytes else _STRINGS
+    for index, column in enumerate(columns):
+        if column.type not in accepted and column.null_count < len(column):
+            raise OptionError(_wrong_type(names[index] if names else f"argument {index + 1}", column.type, wanted))
 
 
 def _values(column: pa.Array, binary: bool) -> list[Any]:

@@ -3,9 +3,9 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -15,28 +15,48 @@ from sparkinfer.models.outputs import Output
 from sparkinfer.models.prepared import Model
 from sparkinfer.models.spec import Template
 from sparkinfer.options import CommonOptions, LongText, OnError, Options
-from sparkinfer.sequences import Array, Sequences
+from sparkinfer.sequences import Array, Batch, Items, Sequences
 from sparkinfer.tasks.windows import Windows, all_windows, truncated
+from sparkinfer.tensors import TensorInput
 
 has_content = re.compile(r"[^\s\x00-\x1f\x7f-\x9f\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]").search
 """Whether a text has more than white space and invisible characters."""
 
 State = TypeVar("State")
-Columns = Sequence[Sequence[Any]]
-"""Strings, or bytes for a task that reads files."""
+Column = Sequence[Any]
+"""Strings, the bytes of files, or an Arrow array of arrays: see `Task.reads`."""
+Columns = Sequence[Column]
 
 
 @dataclass
 class Encoded(Generic[State]):
-    sequences: Sequences
+    batch: Batch
     owners: Array
-    """The row of each sequence, ascending."""
+    """The row of each of the batch's inputs, ascending."""
     cut: Array
     """For each row, whether part of its input or output was dropped. `decode` may set more."""
     state: State
     """What `decode` needs besides the outputs."""
     fallbacks: int = 0
     """The sentences that had to be translated another way. `decode` sets it."""
+    failures: dict[int, str] = field(default_factory=dict)
+    """The cause for each row whose outputs `decode` found to be of no use."""
+
+    @classmethod
+    def one_for_each_row(cls, batch: Batch, state: State) -> "Encoded[State]":
+        return cls(batch, np.arange(len(batch)), np.zeros(len(batch), bool), state)
+
+    @classmethod
+    def without_model(cls, row_count: int, state: State) -> "Encoded[State]":
+        """For rows whose results follow from `state` alone."""
+        nothing = np.empty(0, np.int64)
+        return cls(Items([], nothing), nothing, np.zeros(row_count, bool), state)
+
+    @property
+    def sequences(self) -> Sequences:
+        """The batch of a task that encodes to token ids."""
+        assert isinstance(self.batch, Sequences)
+        return self.batch
 
 
 class Refusal(RowError):
@@ -61,8 +81,9 @@ class Task(ABC, Generic[State]):
 
     result_type: pa.DataType
     signatures: tuple[tuple[str, ...], ...] = (("text",),)
-    """The lists of columns that the task can be called with."""
-    binary: bool = False
+    """The lists of columns that the task can be called with. Empty, until `fit_to`, if only the model knows."""
+    reads: Literal["string", "binary", "array"] = "string"
+    """The type of those columns."""
     blank: object = None
     """The result for a row whose text is blank."""
     samples: bool = False
@@ -86,11 +107,15 @@ class Task(ABC, Generic[State]):
 
     @abstractmethod
     def encode(self, columns: Columns) -> Encoded[State]:
-        """Rows, none of them null or blank, to sequences that fit the window."""
+        """Rows, none of them null or blank, to the model's inputs: sequences that fit the window, say."""
 
     @abstractmethod
     def decode(self, encoded: Encoded[State], outputs: Array) -> pa.Array:
         """One value a row. `outputs` has an item for each sequence or, where the output is per token, each token."""
+
+    def fit_to(self, max_length: int | None, tensor_inputs: Sequence[TensorInput]) -> None:
+        """Takes in what only the loaded model knows: its attributes of these names."""
+        self.window = min(self.window, max_length or self.window)
 
     def follow_up(self, encoded: Encoded[State], outputs: Array) -> Encoded[State] | None:
         """More to compute for the same rows, in the light of these outputs. `decode` comes when there is none."""
@@ -106,7 +131,7 @@ class Task(ABC, Generic[State]):
 
     def margins(self, encoded: Encoded[State], outputs: Array) -> Array:
         """For each sequence, the least gap in logits by which a label that it helps to choose has won."""
-        return np.full(len(encoded.sequences), np.inf)
+        return np.full(len(encoded.batch), np.inf)
 
     @cached_property
     def null_and_blank(self) -> pa.Array:
@@ -123,7 +148,7 @@ class Task(ABC, Generic[State]):
 
     def text_columns(self, columns: Columns) -> Columns:
         """The columns in which blank text gives the blank result."""
-        return [] if self.binary else columns
+        return columns if self.reads == "string" else []
 
     def known_good(self, width: int) -> Columns:
         """A row that fails only when the fault is not in the data."""

@@ -1,12 +1,11 @@
 """Pieces of a document that fit a model, with their offsets. Only the tokenizer is used."""
 
-import numpy as np
 import pyarrow as pa
 
 from sparkinfer.errors import OptionError
 from sparkinfer.models.prepared import Model
 from sparkinfer.options import Options, check_positive
-from sparkinfer.sequences import Array, Sequences
+from sparkinfer.sequences import Array
 from sparkinfer.tasks.base import Columns, Encoded, Task
 from sparkinfer.tasks.chat import count_tokens
 from sparkinfer.tasks.text_splitter import TextSplitter
@@ -39,7 +38,7 @@ class Chunking(Task[_Chunks]):
             ]
             for text in columns[0]
         ]
-        return Encoded(Sequences.of([]), np.empty(0, np.int64), np.zeros(len(chunks), bool), chunks)
+        return Encoded.without_model(len(chunks), chunks)
 
     def decode(self, encoded: Encoded[_Chunks], outputs: Array) -> pa.Array:
         return pa.array(encoded.state, self.result_type)

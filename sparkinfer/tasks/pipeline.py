@@ -60,7 +60,7 @@ class Pipeline(Task[None]):
                 "output, such as 'array<struct<label string, score float>>'."
             )
         self.result_type = pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(schema)))[0].type if schema else _SCHEMAS[task]
-        self.binary = self.spec.medium != "text"
+        self.reads = "string" if self.spec.medium == "text" else "binary"
         self.signatures = ((self.spec.medium,),)
         parameters = dict(parameters or {})
         self.settings = parameters
@@ -75,9 +75,8 @@ class Pipeline(Task[None]):
     def encode(self, columns: Columns) -> Encoded[None]:
         values = list(columns[0])
         # About four characters make a token. Files are resized by the model, and count alike.
-        sizes = np.array([64 if self.binary else len(value) // 4 + 1 for value in values])
-        items = Items(np.empty(0, np.int32), sizes, values=values)
-        return Encoded(items, np.arange(len(values)), np.zeros(len(values), bool), None)
+        sizes = np.array([64 if self.reads == "binary" else len(value) // 4 + 1 for value in values])
+        return Encoded.one_for_each_row(Items(values, sizes), None)
 
     def decode(self, encoded: Encoded[None], outputs: Array) -> pa.Array:
         values = outputs.tolist()

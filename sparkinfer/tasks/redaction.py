@@ -13,7 +13,7 @@ from sparkinfer.errors import ModelError, OptionError
 from sparkinfer.models.outputs import Output
 from sparkinfer.models.prepared import NO_MODEL, Model
 from sparkinfer.options import Options
-from sparkinfer.sequences import Array, Sequences
+from sparkinfer.sequences import Array
 from sparkinfer.tasks.base import Columns, Encoded, Task
 from sparkinfer.tasks.entity_labels import normalize_label, parse_labels, refuse_unknown
 from sparkinfer.tasks.line_wraps import LINE_BREAKS
@@ -84,7 +84,7 @@ class Redaction(Task[_State]):
     def encode(self, columns: Columns) -> Encoded[_State]:
         texts = list(map(unescape, columns[0]))
         if not self.tagger:
-            return Encoded(Sequences.of([]), np.empty(0, np.int64), np.zeros(len(texts), bool), _State(texts, None))
+            return Encoded.without_model(len(texts), _State(texts, None))
         self.tagger.window = self.window  # An engine may have lowered it.
         tagging = self.tagger.encode([[blank_symbols(text.text) for text in texts]])
         return Encoded(tagging.sequences, tagging.owners, tagging.cut, _State(texts, tagging))

@@ -1,25 +1,24 @@
 """The factory for any TensorRT engine, on array columns."""
 
 import os
-from collections.abc import Iterator, Sequence
 from contextlib import closing
+from functools import partial
+from pathlib import Path
 from typing import Literal
 
 import pyarrow as pa
 from pyspark.sql.types import DataType
 
-from sparkinfer.backends.compiled import USER_FILE
 from sparkinfer.backends.onnx.prepare import ENGINE_FILE, is_onnx, user_engine
 from sparkinfer.backends.tensorrt.engine import Engine
 from sparkinfer.errors import DeviceError, OptionError
 from sparkinfer.models.cache import Cache
-from sparkinfer.options import check_positive, check_value
-from sparkinfer.runner.counters import Counters
-from sparkinfer.runner.loaded import get_or_load
-from sparkinfer.runner.tensors import EngineRunner, output_type
-from sparkinfer.spark.devices import task_placement
+from sparkinfer.options import Options, check_value
+from sparkinfer.runner.job import plan_engine
 from sparkinfer.spark.driver_channel import DriverChannel
-from sparkinfer.spark.udf import Batches, ModelUdf, arrow_type, wrap
+from sparkinfer.spark.model_udf import run_job
+from sparkinfer.spark.udf import ModelUdf, arrow_type, wrap
+from sparkinfer.tasks.tensors import output_type
 
 
 def tensorrt_udf(
@@ -38,32 +37,23 @@ def tensorrt_udf(
         engine: An engine file that the driver can read.
         schema: The result's type, for a driver that cannot open the engine.
     """
-    check_positive(batch_size=batch_size)
     check_value("on_error", on_error, Literal["raise", "null"])
     if is_onnx(engine):
         raise OptionError(f"{engine} is an ONNX file. Make an engine of it with build_engine.")
     entry = user_engine(engine, Cache(cache_dir))
-    channel = DriverChannel({USER_FILE: entry})
-    if schema is not None:
-        kind = arrow_type(schema)
-    else:
-        try:
-            with closing(Engine(entry.local() / ENGINE_FILE, 0)) as opened:
-                kind = output_type(opened.outputs)
-        except DeviceError as error:
-            raise OptionError(
-                f"The driver cannot open the engine. Pass schema= with its output, such as 'array<float>'. {error}"
-            ) from None
-
-    def compute(batches: Batches, _: Sequence[str]) -> Iterator[pa.Array]:
-        file, gpu = channel.open()[USER_FILE].path / ENGINE_FILE, task_placement(0).gpu or 0
-        for columns in batches:
-            counters = Counters(backends={"tensorrt"}, devices={f"cuda:{gpu}"})
-            loaded = get_or_load(entry.key, gpu, lambda: Engine(file, gpu))
-            results = EngineRunner(loaded, kind, batch_size, on_error == "raise", counters).run(columns)
-            channel.add(counters)
-            yield results
-
-    options = {"batch_size": batch_size, "on_error": on_error}
-    info = {"task": "tensorrt", "model": str(engine), "revision": None, "backend": "tensorrt", "options": options}
+    kind = _read_result_type(entry.local() / ENGINE_FILE) if schema is None else arrow_type(schema)
+    job = plan_engine(str(engine), entry, kind, Options(batch_size=batch_size, on_error=on_error))
+    channel = DriverChannel(job.files)
+    info = job.info() | {"options": {"batch_size": batch_size, "on_error": on_error}}
+    compute = partial(run_job, job, channel)
     return wrap("tensorrt", kind, compute, lambda columns, _: columns, model_info=info, channel=channel)
+
+
+def _read_result_type(file: Path) -> pa.DataType:
+    try:
+        with closing(Engine(file, 0)) as engine:
+            return output_type(engine.outputs)
+    except DeviceError as error:
+        raise OptionError(
+            f"The driver cannot open the engine. Pass schema= with its output, such as 'array<float>'. {error}"
+        ) from None

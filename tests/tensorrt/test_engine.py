@@ -7,8 +7,9 @@ import pytest
 
 from sparkinfer.backends.tensorrt import cuda, executor, staging
 from sparkinfer.backends.tensorrt.engine import Engine
-from sparkinfer.backends.tensorrt.tensors import ShapeRange, Tensor
+from sparkinfer.backends.tensorrt.tensors import ShapeRange
 from sparkinfer.errors import DeviceError, EngineError
+from sparkinfer.tensors import TensorSpec
 from tests.tensorrt.graphs import WIDE, assert_encodes, batch, encoder, engine_file, profile, save
 
 pytestmark = pytest.mark.usefixtures("anywhere")
@@ -57,10 +58,10 @@ def test_a_gpu_tells_its_model_and_free_memory():
 
 
 def test_an_engine_describes_its_tensors_and_profiles(engine):
-    assert engine.inputs == (Tensor("ids", np.int64, (-1, -1)), Tensor("mask", np.int64, (-1, -1)))
+    assert engine.inputs == (TensorSpec("ids", np.int64, (-1, -1)), TensorSpec("mask", np.int64, (-1, -1)))
     assert set(engine.outputs) == {
-        Tensor("logits", np.dtype("float32"), (-1, 3)),
-        Tensor("hidden", np.dtype("float32"), (-1, -1, 16)),
+        TensorSpec("logits", np.dtype("float32"), (-1, 3)),
+        TensorSpec("hidden", np.dtype("float32"), (-1, -1, 16)),
     }
     assert engine.profiles == (WIDE,)
 
@@ -132,7 +133,7 @@ def test_too_many_rows_are_split_and_too_few_are_padded_with_a_real_row(tmp_path
 
 def test_a_fixed_int32_engine_takes_any_number_of_int64_rows(tmp_path, launches):
     with opened(encoder(tmp_path, rows=4, length=12, integer="int32")) as engine:
-        assert engine.inputs[0] == Tensor("ids", np.int32, (4, 12))
+        assert engine.inputs[0] == TensorSpec("ids", np.int32, (4, 12))
         assert engine.profiles == (profile((4, 12), (4, 12), (4, 12)),)
         for rows in (1, 4, 19):
             check(engine, rows, 12)

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from sparkinfer.backends.base import BatchLimits, Request, Setup
-from sparkinfer.backends.compiled import USER_FILE, Arrays, CompiledEncoder
+from sparkinfer.backends.compiled import USER_FILE, CompiledEncoder
 from sparkinfer.errors import DeviceError, EngineError
+from sparkinfer.tensors import Arrays
 
 MODEL_FILE = "model.onnx"
 _DTYPES = {"tensor(int64)": np.int64, "tensor(int32)": np.int32, "tensor(bool)": np.bool_}

@@ -4,9 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 from sparkinfer.backends.base import LoadedModel, Order, Setup
+from sparkinfer.backends.compiled import USER_FILE
 from sparkinfer.backends.onnx.backend import FromOnnx, Onnx
+from sparkinfer.backends.onnx.prepare import ENGINE_FILE
 from sparkinfer.errors import OptionError
 from sparkinfer.models.cache import Entry
+from sparkinfer.models.prepared import NO_MODEL
 
 
 class TensorRT(FromOnnx):
@@ -26,5 +29,8 @@ class TensorRT(FromOnnx):
 
     def load(self, setup: Setup) -> LoadedModel[Any]:
         from sparkinfer.backends.tensorrt import encoder
+        from sparkinfer.backends.tensorrt.tensor_model import TensorModel
 
+        if setup.model is NO_MODEL:
+            return TensorModel(setup.files[USER_FILE] / ENGINE_FILE, setup.placement.gpu or 0)
         return encoder.load(replace(setup, precision=self.precision(setup.precision)))

@@ -9,8 +9,9 @@ from typing import Any
 from sparkinfer import deletion
 from sparkinfer.backends.tensorrt import library
 from sparkinfer.backends.tensorrt.cuda import Gpu
-from sparkinfer.backends.tensorrt.tensors import Profile, Shape, ShapeRange
+from sparkinfer.backends.tensorrt.tensors import Profile, ShapeRange
 from sparkinfer.errors import DeviceError, EngineError, OptionError
+from sparkinfer.tensors import Shape
 
 _log = logging.getLogger(__name__)
 

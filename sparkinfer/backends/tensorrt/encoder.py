@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from sparkinfer.backends.base import BatchLimits, Request, Setup
-from sparkinfer.backends.compiled import USER_FILE, Arrays, CompiledEncoder
+from sparkinfer.backends.compiled import USER_FILE, CompiledEncoder
 from sparkinfer.backends.onnx.encoder import MODEL_FILE
 from sparkinfer.backends.onnx.prepare import ENGINE_FILE
 from sparkinfer.backends.tensorrt import builder, library
@@ -16,6 +16,7 @@ from sparkinfer.logs import log
 from sparkinfer.models.cache import Store, key_of
 from sparkinfer.models.filesystem import node_folder
 from sparkinfer.sequences import Sequences
+from sparkinfer.tensors import Arrays
 
 _BATCH_TOKENS = 32768
 

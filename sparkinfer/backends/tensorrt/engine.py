@@ -13,8 +13,9 @@ from sparkinfer.backends.tensorrt import library, tensors
 from sparkinfer.backends.tensorrt.cuda import Gpu, Stream
 from sparkinfer.backends.tensorrt.executor import Executor
 from sparkinfer.backends.tensorrt.plan import Plan
-from sparkinfer.backends.tensorrt.tensors import Arrays, Piece, Shape
+from sparkinfer.backends.tensorrt.tensors import Piece
 from sparkinfer.errors import DeviceError, EngineError
+from sparkinfer.tensors import Arrays, Shape
 
 
 class Engine:

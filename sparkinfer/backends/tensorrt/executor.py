@@ -9,8 +9,8 @@ from typing import NamedTuple
 from sparkinfer.backends.tensorrt.cuda import DeviceBuffer, Graph
 from sparkinfer.backends.tensorrt.plan import Context, Layout, Plan
 from sparkinfer.backends.tensorrt.staging import Staging, capacity
-from sparkinfer.backends.tensorrt.tensors import Arrays, Shape
 from sparkinfer.errors import DeviceError, EngineError
+from sparkinfer.tensors import Arrays, Shape
 
 _log = logging.getLogger(__name__)
 

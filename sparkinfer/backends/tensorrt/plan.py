@@ -9,8 +9,9 @@ import numpy as np
 
 from sparkinfer.backends.tensorrt.cuda import DeviceBuffer, Stream
 from sparkinfer.backends.tensorrt.library import Library
-from sparkinfer.backends.tensorrt.tensors import Profile, Shape, ShapeRange, Tensor
-from sparkinfer.errors import EngineError
+from sparkinfer.backends.tensorrt.tensors import Profile, ShapeRange
+from sparkinfer.errors import EngineError, EngineInputError
+from sparkinfer.tensors import Shape, TensorSpec
 
 _ALIGNMENT = 256
 
@@ -18,8 +19,8 @@ _ALIGNMENT = 256
 class Layout(NamedTuple):
     """Where one run's tensors lie in a buffer: inputs, then outputs, so that each side is a single copy."""
 
-    inputs: list[tuple[Tensor, int]]
-    outputs: list[tuple[Tensor, int]]
+    inputs: list[tuple[TensorSpec, int]]
+    outputs: list[tuple[TensorSpec, int]]
     input_bytes: int
     size: int
 
@@ -37,8 +38,8 @@ class Plan:
         self._rtx_kernels: Any = None
         self._rtx_configs: dict[bool, Any] = {}
         self._scratch: DeviceBuffer | None = None
-        self.inputs: tuple[Tensor, ...] = ()
-        self.outputs: tuple[Tensor, ...] = ()
+        self.inputs: tuple[TensorSpec, ...] = ()
+        self.outputs: tuple[TensorSpec, ...] = ()
         self.profiles: tuple[Profile, ...] = ()
 
     def load(self, path: Path) -> None:
@@ -70,7 +71,7 @@ class Plan:
         # Contexts run one after another on one stream, so all share the memory for activations.
         self._scratch = DeviceBuffer(self.stream.gpu, max(self._engine.device_memory_size_v2, _ALIGNMENT))
 
-    def _tensor(self, name: str) -> Tensor:
+    def _tensor(self, name: str) -> TensorSpec:
         api = self.trt.api
         if (
             self._engine.get_tensor_location(name) != api.TensorLocation.DEVICE
@@ -88,9 +89,9 @@ class Plan:
                 f"The engine's tensor {name!r} is {native.name}, which NumPy lacks. "
                 "Cast it to float32 inside the ONNX model, and build the engine again."
             ) from None
-        return Tensor(name, dtype, tuple(self._engine.get_tensor_shape(name)))
+        return TensorSpec(name, dtype, tuple(self._engine.get_tensor_shape(name)))
 
-    def _range(self, tensor: Tensor, profile: int) -> ShapeRange:
+    def _range(self, tensor: TensorSpec, profile: int) -> ShapeRange:
         if -1 not in tensor.shape:
             return ShapeRange(tensor.shape, tensor.shape, tensor.shape)
         return ShapeRange(*map(tuple, self._engine.get_tensor_profile_shape(tensor.name, profile)))
@@ -147,9 +148,12 @@ class Context:
 
     def reshape(self, shapes: Mapping[str, Shape]) -> Layout:
         failure = f"The engine refuses the shapes {shapes}. Check that they agree with one another."
-        for name, shape in shapes.items():
-            self._call(failure, self._native.set_input_shape, name, shape)
-        self._call(failure, self._native.infer_shapes)
+        try:
+            for name, shape in shapes.items():
+                self._call(failure, self._native.set_input_shape, name, shape)
+            self._call(failure, self._native.infer_shapes)
+        except EngineError as error:
+            raise EngineInputError(*error.args) from None
         inputs = [tensor._replace(shape=shapes[tensor.name]) for tensor in self._plan.inputs]
         outputs = [t._replace(shape=tuple(self._native.get_tensor_shape(t.name))) for t in self._plan.outputs]
         if unknown := [tensor.name for tensor in outputs if -1 in tensor.shape]:

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from sparkinfer.backends.tensorrt.cuda import DeviceBuffer, Event, PinnedBuffer, Stream
 from sparkinfer.backends.tensorrt.plan import Layout
-from sparkinfer.backends.tensorrt.tensors import Arrays
 from sparkinfer.errors import DeviceError
+from sparkinfer.tensors import Arrays
 
 # The host runs ahead of the GPU by this many runs, or this many pinned bytes, before it waits.
 MAX_RUNS = 16

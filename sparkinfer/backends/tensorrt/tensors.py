@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from sparkinfer.errors import EngineError
-
-Shape = tuple[int, ...]
-Arrays = dict[str, NDArray[Any]]
+from sparkinfer.errors import EngineError, EngineInputError
+from sparkinfer.sequences import Array
+from sparkinfer.tensors import Arrays, Shape, TensorSpec
 
 
 class ShapeRange(NamedTuple):
@@ -29,14 +27,6 @@ class ShapeRange(NamedTuple):
 Profile = Mapping[str, ShapeRange]
 
 
-class Tensor(NamedTuple):
-    """An input or output. -1 in `shape` marks an axis whose size varies."""
-
-    name: str
-    dtype: np.dtype[Any]
-    shape: Shape
-
-
 class Piece(NamedTuple):
     """Rows `start` to `stop` of a batch, to be run on one profile as `rows` rows."""
 
@@ -45,19 +35,19 @@ class Piece(NamedTuple):
     stop: int
     rows: int
 
-    def of(self, array: NDArray[Any]) -> NDArray[Any]:
+    def of(self, array: Array) -> Array:
         # The padding repeats the last real row: a row of zeros would be fully masked, and give NaN.
         return array[np.minimum(np.arange(self.start, self.start + self.rows), self.stop - 1)]
 
 
-def cast(feeds: Mapping[str, NDArray[Any]], inputs: Sequence[Tensor]) -> Arrays:
+def cast(feeds: Mapping[str, Array], inputs: Sequence[TensorSpec]) -> Arrays:
     """The feeds that `inputs` name, in their types. Floats may be rounded; nothing else may change."""
     if missing := [tensor.name for tensor in inputs if tensor.name not in feeds]:
         raise EngineError(f"The engine needs the inputs {missing}, but was given only {list(feeds)}.")
     return {tensor.name: _cast(np.asarray(feeds[tensor.name]), tensor) for tensor in inputs}
 
 
-def _cast(array: NDArray[Any], tensor: Tensor) -> NDArray[Any]:
+def _cast(array: Array, tensor: TensorSpec) -> Array:
     if array.dtype == tensor.dtype:
         return array
     if array.dtype.kind in "biuf":
@@ -66,7 +56,7 @@ def _cast(array: NDArray[Any], tensor: Tensor) -> NDArray[Any]:
         changed = np.isinf(result) & np.isfinite(array) if tensor.dtype.kind == "f" else result != array
         if not changed.any():
             return result
-    raise EngineError(
+    raise EngineInputError(
         f"The engine's input {tensor.name!r} is {tensor.dtype}, which cannot hold the {array.dtype} values "
         "given. Pass values of that type, or build the engine with a wider one."
     )
@@ -88,7 +78,7 @@ def _size(profile: Profile) -> tuple[int, int]:
     return sum(math.prod(shape) for shape in largest), sum(math.prod(shape[1:]) for shape in largest)
 
 
-def batched(inputs: Sequence[Tensor]) -> list[str]:
+def batched(inputs: Sequence[TensorSpec]) -> list[str]:
     """The inputs whose first axis counts rows."""
     varying = [tensor.name for tensor in inputs if tensor.shape[:1] == (-1,)]
     return varying or [tensor.name for tensor in inputs if tensor.shape]
@@ -124,7 +114,7 @@ def _outside(profiles: Sequence[Profile], shapes: Mapping[str, Shape]) -> Engine
         ", ".join(f"{name} from {limits.min} to {limits.max}" for name, limits in profile.items())
         for profile in profiles
     )
-    return EngineError(
+    return EngineInputError(
         f"The shapes {dict(shapes)} are outside the engine's profiles, which take {accepted}. Only the "
         "number of rows can be adjusted, and it must be the same for each input and above 0. Reshape the "
         "inputs, or build the engine with a wider profile."

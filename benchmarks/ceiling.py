@@ -6,7 +6,6 @@ from statistics import median
 from benchmarks.cases import CASES
 from benchmarks.timing import seconds
 from benchmarks.workload import ROWS, for_round, frame_of, halves, job, thinned
-from sparkinfer.backends.packed.families import FAMILIES
 from sparkinfer.models.outputs import Output
 from sparkinfer.runner.runner import Placement, Runner
 
@@ -47,8 +46,12 @@ def operations(model_job, rows):
     task, columns = model_job.task(), list(map(list, zip(*rows, strict=True)))
     lengths, config = task.encode(columns).sequences.lengths, task.spec.config
     if model_job.backend == "packed":
-        family = FAMILIES[config["model_type"]]
-        width, inner, layers = (config[key] for key in (family.width, family.inner_width, family.layers))
+        keys = (
+            ("dim", "hidden_dim", "n_layers")
+            if "dim" in config
+            else ("hidden_size", "intermediate_size", "num_hidden_layers")
+        )
+        width, inner, layers = map(config.get, keys)
         layer = lengths * (4 * width**2 + 2 * width * inner + 2 * width * lengths)
         last = layer / lengths + (lengths - 1) * 2 * width**2 if task.output is Output.SEQUENCE_LOGITS else layer
         return 2 * float(((layers - 1) * layer + last).sum()) / len(rows)

@@ -35,9 +35,9 @@ def test_packed_families_match_the_pipeline_on_texts_and_pairs(encoder, family):
     [
         ("bert", {"hidden_act": "gelu_new", "layer_norm_eps": 0.1}, "packed"),
         ("bert", {"hidden_act": "relu"}, "packed"),
-        ("bert", {"hidden_act": "silu"}, "transformers"),
+        ("bert", {"hidden_act": "silu"}, "packed"),
         ("bert", {"is_decoder": True}, "transformers"),
-        ("electra", {}, "transformers"),
+        ("ernie", {}, "transformers"),
         ("convbert", {"embedding_size": 32}, "transformers"),  # Its convolutions read the padding.
         ("gpt2", {"pad_token_id": None}, "transformers"),  # It refuses a batch.
         ("bert", {"problem_type": "multi_label_classification"}, "packed"),

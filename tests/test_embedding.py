@@ -51,7 +51,9 @@ def test_prompts_apply_by_default_by_name_and_as_text(encoder, tmp_path, include
     assert_matches(model, prompt="Bring: ")
 
 
-@pytest.mark.parametrize(("family", "backend"), [("distilbert", "packed"), ("mpnet", "transformers")])
+@pytest.mark.parametrize(
+    ("family", "backend"), [("distilbert", "packed"), ("mpnet", "packed"), ("ernie", "transformers")]
+)
 def test_a_plain_encoder_is_mean_pooled(encoder, family, backend):
     assert_matches(encoder(family, "masked", pad_token_id=int(family == "mpnet")), on=backend)
 

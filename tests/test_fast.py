@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import gelu, scaled_dot_product_attention
 
 from sparkinfer.backends import cpu, probe
-from sparkinfer.backends.packed.layers import attention
+from sparkinfer.backends.packed.layers import attention_kernels
 from sparkinfer.backends.packed.layers.int8 import BLOCK, SMALL_BLOCK, Int8Linear, int8_works, quantize
 from sparkinfer.runner import loaded
 from sparkinfer.runner.job import request_of
@@ -75,7 +75,10 @@ def test_int8_is_not_taken_where_its_sums_would_saturate(monkeypatch):
 def test_mixed_attention_does_not_read_its_padding(length, dtype):
     torch.manual_seed(0)
     inputs = torch.randn(3, 2, 4, length, 32).to(dtype)
-    assert error(attention._mixed(*inputs), scaled_dot_product_attention(*inputs.float())) < 0.01
+    assert (
+        error(attention_kernels._mixed(*inputs, None, False, 32**-0.5), scaled_dot_product_attention(*inputs.float()))
+        < 0.01
+    )
 
 
 @needs_int8

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from sparkinfer import DeviceError
 from sparkinfer.backends.base import Request
 from sparkinfer.backends.packed import cuda_graphs, network
-from sparkinfer.backends.packed.layers import attention
+from sparkinfer.backends.packed.layers import attention_kernels as attention
 from sparkinfer.runner import loaded
 from sparkinfer.sequences import Sequences
 from sparkinfer.tasks.classification import Classification
@@ -95,13 +95,31 @@ def require_flash_attention():
 
 
 @pytest.mark.parametrize("head", TASKS)
-@pytest.mark.parametrize("family", ["bert", "distilbert", "roberta", "electra"])
+@pytest.mark.parametrize("family", ["bert", "distilbert", "roberta", "ernie"])
 @pytest.mark.parametrize(("precision", "tolerance"), [("auto", 1e-2), ("float32", 1e-4)])
 def test_encoders_agree_with_the_cpu(encoder, family, head, precision, tolerance, caplog):
     assert_agrees(head, encoder(family, head), {"precision": precision}, tolerance=tolerance)
     assert backend().device.type == "cuda"
     assert backend().precision == {"auto": "float16"}.get(precision, precision)
-    assert backend().backend == ("transformers" if family == "electra" else "packed")
+    assert backend().backend == ("transformers" if family == "ernie" else "packed")
+    assert "in a trial" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("family", "head", "replays"),
+    [
+        ("mpnet", "embedding", False),
+        ("deberta-v2", "sequence", False),
+        ("modernbert", "embedding", True),
+        ("bart", "sequence", True),
+        ("llama", "sequence", True),
+    ],
+)
+def test_causal_local_and_biased_attention_agree_with_the_cpu(encoder, caplog, family, head, replays):
+    require_flash_attention()
+    assert_agrees(head, encoder(family, head), {"batch_size": 3}, TEXTS[::4])
+    assert (backend().backend, backend().precision) == ("packed", "float16")
+    assert bool(backend()._graphs and backend()._graphs._graphs) == replays
     assert "in a trial" not in caplog.text
 
 
@@ -131,7 +149,7 @@ def test_small_batches_replay_graphs_with_either_kernel(encoder, monkeypatch, he
         require_flash_attention()
     monkeypatch.setattr(attention, "fastest", kernel)
     assert_agrees(head, encoder("bert", head), {"batch_size": batch_size}, TEXTS[:: 3 if batch_size == 1 else 1])
-    assert backend()._network.attention is kernel
+    assert set(backend()._network.kernels.values()) == {kernel}
     assert backend()._graphs._graphs
 
 
@@ -227,7 +245,7 @@ def test_public_operators_alone_give_the_answers(encoder, monkeypatch, head):
     for name in OPERATORS:
         break_operator(monkeypatch, name, "missing")
     assert_close(head, answers(head, model, TEXTS, {"batch_size": 7}), expected, 1e-2)
-    assert backend()._network.attention is attention.by_length
+    assert set(backend()._network.kernels.values()) == {attention.by_length}
 
 
 def test_starting_a_batch_does_not_wait_for_the_gpu(encoder):

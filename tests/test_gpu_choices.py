@@ -7,7 +7,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from sparkinfer import DeviceError
 from sparkinfer.backends import registry
 from sparkinfer.backends.base import Placement, Request
-from sparkinfer.backends.packed.layers import attention, segments
+from sparkinfer.backends.packed.layers import attention_kernels as attention
+from sparkinfer.backends.packed.layers import segments
 from sparkinfer.backends.packed.layers.linear import FusedGeluLinear, Linear, fastest_linear
 from sparkinfer.runner.job import plan
 from sparkinfer.tasks.classification import Classification
@@ -18,6 +19,7 @@ from tests.simulated_cuda import A100, T4, runtimes
 from tests.tiny import SENTENCES
 
 GPU = torch.device("cuda:0")
+PLAIN = attention.Pattern(0.1)
 
 
 def load(task, model, options, share=1.0):
@@ -42,7 +44,7 @@ def load(task, model, options, share=1.0):
 )
 def test_attention_suits_the_gpu_and_no_unsuitable_kernel_is_tried(capability, dtype, head_size, expected, caplog):
     with simulated_cuda.installed(capability):
-        assert attention.choose_attention(GPU, dtype, head_size, quantized=False) is expected
+        assert attention.choose_kernel(GPU, dtype, head_size, False, PLAIN) is expected
     assert not caplog.messages
 
 
@@ -51,7 +53,7 @@ def test_flash_attention_is_for_batches_of_long_sequences(monkeypatch, length, e
     for name in ("flash", "memory_efficient"):
         monkeypatch.setattr(attention, name, lambda *_, name=name: name)
     tokens, layout = torch.empty(3 * length, 2, 8), attention.Layout(torch.arange(4) * length, length, [length] * 3)
-    assert attention.fastest(tokens, tokens, tokens, layout, False) == expected
+    assert attention.fastest(tokens, tokens, tokens, layout, PLAIN, False) == expected
 
 
 @pytest.mark.parametrize(
@@ -123,6 +125,7 @@ def on_gpu(*shape, dtype):
     return torch.empty(shape, dtype=dtype, device=GPU)
 
 
+@pytest.mark.parametrize("pattern", [PLAIN, attention.Pattern(0.1, causal=True, reach=4)])
 @pytest.mark.parametrize("first_only", [False, True])
 @pytest.mark.parametrize(
     ("kernel", "dtype"),
@@ -133,11 +136,13 @@ def on_gpu(*shape, dtype):
         (attention.memory_efficient, torch.float32),
     ],
 )
-def test_torch_takes_our_arguments_to_its_attention_kernels(kernel, dtype, first_only):
+def test_torch_takes_our_arguments_to_its_attention_kernels(kernel, dtype, first_only, pattern):
     with FakeTensorMode():
         query, key, value = on_gpu(50, 3, 4, 16, dtype=dtype).unbind(1)
         query = on_gpu(3, 4, 16, dtype=dtype) if first_only else query
-        attended = kernel(query, key, value, attention.Layout(on_gpu(4, dtype=torch.int32), 30, []), first_only)
+        attended = kernel(
+            query, key, value, attention.Layout(on_gpu(4, dtype=torch.int32), 30, []), pattern, first_only
+        )
     assert (attended.shape, attended.dtype, attended.device) == (query.shape, dtype, GPU)
 
 

@@ -88,7 +88,7 @@ def answer(tokenizer, network, question, context):
     return max(found.values())
 
 
-@pytest.mark.parametrize(("family", "backend"), [("bert", "packed"), ("electra", "transformers"), ("bert", "onnx")])
+@pytest.mark.parametrize(("family", "backend"), [("bert", "packed"), ("ernie", "transformers"), ("bert", "onnx")])
 def test_answers_come_from_the_best_span_of_any_window(encoder, family, backend):
     model = encoder(family, "span")
     contexts = [*SENTENCES[:3], "a , . ! ( ) - ; 3 ? & ' " * 4 + "北 京 和 上 海 " * 3]

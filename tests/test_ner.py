@@ -24,7 +24,7 @@ ODD = st.lists(
 
 
 @pytest.mark.parametrize("aggregation", ["first", "average", "max", "simple", "none"])
-@pytest.mark.parametrize(("family", "backend"), [("bert", "packed"), ("electra", "transformers")])
+@pytest.mark.parametrize(("family", "backend"), [("bert", "packed"), ("ernie", "transformers")])
 def test_aggregations_match_the_pipeline_on_wordpiece(encoder, aggregation, family, backend):
     model = encoder(family, "token")
     reference = pipeline("ner", model, aggregation_strategy=aggregation)(SHORT)

@@ -52,5 +52,5 @@ def test_a_missing_folder_and_the_wrong_kind_of_model_are_named(encoder, tmp_pat
 
 def test_the_choice_of_backend_is_logged_with_its_reason(encoder, caplog):
     with caplog.at_level("INFO", "sparkinfer"):
-        classification_udf(encoder("electra", "sequence"))
-    assert "transformers backend, because the packed encoder does not know the electra" in caplog.text
+        classification_udf(encoder("ernie", "sequence"))
+    assert "transformers backend, because the packed backend does not know the ernie" in caplog.text

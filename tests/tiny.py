@@ -28,7 +28,7 @@ SENTENCES = [
 NER_LABELS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]
 WINDOW = 64
 
-_HEADS = {
+HEADS = {
     "sequence": transformers.AutoModelForSequenceClassification,
     "token": transformers.AutoModelForTokenClassification,
     "span": transformers.AutoModelForQuestionAnswering,
@@ -40,10 +40,27 @@ _TOKENIZER_OF = {
     "roberta": "bytes",
     "gpt2": "bytes",
     "llama": "bytes",
-    "qwen2": "bytes",
+    **dict.fromkeys(("qwen2", "qwen3", "mistral", "bart", "modernbert", "mpnet"), "bytes"),
     "xlm-roberta": "pieces",
     "camembert": "pieces",
 }
+_GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
+_AS_PUBLISHED = {
+    "deberta-v2": {
+        "relative_attention": True,
+        "share_att_key": True,
+        "pos_att_type": ["p2c", "c2p"],
+        "position_buckets": 16,
+        "position_biased_input": False,
+        "norm_rel_ebd": "layer_norm",
+        "pooler_hidden_size": 32,
+    },
+    "modernbert": {"local_attention": 8, **{f"{name}_token_id": 2 for name in ("bos", "eos", "cls", "sep")}},
+    "bart": {"decoder_layers": 2, "decoder_attention_heads": 2, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48},
+    **dict.fromkeys(("llama", "mistral", "qwen2"), _GROUPED),
+    "qwen3": _GROUPED | {"head_dim": 16},
+}
+"""What a family's default configuration lacks of its much-used models, at a tiny size."""
 
 
 def wordpiece(types):
@@ -106,7 +123,7 @@ def randomize(network, scale=0.15):
 
 def encoder(folder: Path, family, head, labels=None, **config):
     kind = _TOKENIZER_OF.get(family)
-    tokenizer = roberta_style(kind) if kind else wordpiece(types=family != "distilbert")
+    tokenizer = roberta_style(kind) if kind else wordpiece(types=family not in ("distilbert", "deberta-v2"))
     labels = labels or (NER_LABELS if head == "token" else ["no", "maybe", "yes"][: 2 if head == "span" else 3])
     shape = {
         "vocab_size": len(tokenizer),
@@ -119,7 +136,9 @@ def encoder(folder: Path, family, head, labels=None, **config):
         "id2label": dict(enumerate(labels)),
         "label2id": {label: i for i, label in enumerate(labels)},
     }
-    network = _HEADS[head].from_config(transformers.AutoConfig.for_model(family, **shape | config))
+    network = HEADS[head].from_config(
+        transformers.AutoConfig.for_model(family, **shape | _AS_PUBLISHED.get(family, {}) | config)
+    )
     randomize(network).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
@@ -207,7 +226,7 @@ def users_onnx(folder: Path, model, head, names=("input_ids", "attention_mask"),
     class Plain(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.network = _HEADS[head].from_pretrained(model, attn_implementation="eager")
+            self.network = HEADS[head].from_pretrained(model, attn_implementation="eager")
 
         def forward(self, *inputs):
             return self.network(**dict(zip(names, inputs, strict=True)))[0]

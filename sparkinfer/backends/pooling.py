@@ -44,7 +44,7 @@ class Pooler(nn.Module):
         remaining = mask.sum(1, keepdim=True) - positions
         return self.pool(hidden, positions, remaining, skip, lambda x, how: x.sum(1) if how == "sum" else x.amax(1))
 
-    def pool(self, hidden: Tensor, positions: Tensor, remaining: Tensor, skip: int, reduce: Reduce) -> Tensor:
+    def pool(self, hidden: Tensor, positions: Tensor, remaining: Tensor, skip: int | Tensor, reduce: Reduce) -> Tensor:
         """`remaining` counts the tokens from each one to the end of its sequence, and is below 1 on padding."""
         hidden, positions, remaining = hidden.float(), positions[..., None], remaining[..., None]
         pooled = (positions >= skip) & (remaining > 0)

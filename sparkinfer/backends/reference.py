@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from sparkinfer.backends.base import Backend, Placement, Request, Setup
-from sparkinfer.backends.packed import families
+from sparkinfer.backends.base import Backend, Placement, Request, Setup, Unsupported
+from sparkinfer.backends.packed.architectures import describe
 from sparkinfer.backends.packed.backend import Packed
 from sparkinfer.backends.transformers.backend import Transformers
 from sparkinfer.sequences import Array, Sequences
@@ -13,7 +13,11 @@ from sparkinfer.sequences import Array, Sequences
 
 def exact_backend(setup: Setup) -> tuple[Backend, Setup]:
     """The backend, and its setup, that runs the source model exactly and needs no GPU."""
-    backend = Transformers() if families.obstacle(setup.model.spec) else Packed()
+    backend: Backend = Packed()
+    try:
+        describe(setup.model.spec)
+    except Unsupported:
+        backend = Transformers()
     return backend, replace(
         setup, precision="float32", placement=Placement(None, setup.placement.threads), built_for=None
     )

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from sparkinfer.backends.base import Backend, LoadedModel, Order, Setup, Unsupported
-from sparkinfer.backends.packed import families
+from sparkinfer.backends.base import Backend, LoadedModel, Order, Setup
+from sparkinfer.backends.packed.architectures import describe
 from sparkinfer.models.cache import Entry
 from sparkinfer.models.outputs import ENCODER_OUTPUTS
 
@@ -13,8 +13,7 @@ class Packed(Backend):
     outputs = ENCODER_OUTPUTS
 
     def prepare(self, order: Order) -> dict[str, Entry]:
-        if reason := families.obstacle(order.model.spec):
-            raise Unsupported(reason)
+        describe(order.model.spec)
         return {}
 
     def load(self, setup: Setup) -> LoadedModel[Any]:

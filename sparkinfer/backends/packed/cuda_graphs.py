@@ -7,7 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from sparkinfer.backends.packed.layers.attention import Layout
+from sparkinfer.backends.packed.layers.attention_kernels import Layout
 from sparkinfer.backends.packed.network import Network
 from sparkinfer.logs import warn_once
 from sparkinfer.sequences import Array

@@ -9,8 +9,7 @@ import torch
 from sparkinfer.backends import probe
 from sparkinfer.backends.base import BatchLimits, Request, Setup
 from sparkinfer.backends.packed.cuda_graphs import CudaGraphs
-from sparkinfer.backends.packed.families import FAMILIES
-from sparkinfer.backends.packed.layers.attention import Layout, by_length
+from sparkinfer.backends.packed.layers.attention_kernels import Layout, by_length
 from sparkinfer.backends.packed.layers.weights import Weights
 from sparkinfer.backends.packed.network import Network
 from sparkinfer.backends.pooling import skipped_tokens
@@ -26,18 +25,18 @@ class PackedEncoder(TorchModel[Sequences]):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._spec = setup.model.spec
-        self._family = FAMILIES[self._spec.config["model_type"]]
+        width = next(self._spec.config[key] for key in ("hidden_size", "d_model", "dim") if key in self._spec.config)
         self._graphs = None
         self._network = self.build_network(
             setup,
-            self._spec.config[self._family.width],
-            lambda arithmetic: Network(setup, Weights(setup.model, arithmetic)),
+            width,
+            lambda arithmetic: Network(setup.model, Weights(setup.model, arithmetic)),
             lambda network: self._run(network, probe.probe_batch(setup.model, self._spec.window, pair=False)).numpy(),
         )
-        if self.on_gpu and self._network.attention is not by_length:
+        if self.on_gpu and by_length not in self._network.kernels.values():
             self._graphs = CudaGraphs(self._network, self.device)
         # The widest moment holds the input, the projections and the expanded layer, in torch's round blocks.
-        tokens = self.token_budget(16 * self._network.width * self.dtype.itemsize, most=65536)
+        tokens = self.token_budget(16 * width * self.dtype.itemsize, most=65536)
         if not self.on_gpu:
             tokens //= 2  # With no padding, products of this size are at their full rate already.
         self._limits = BatchLimits(tokens, rows=32768)  # CUDA's grids stop at 65,535 sequences.
@@ -50,12 +49,12 @@ class PackedEncoder(TorchModel[Sequences]):
         with torch.cuda.device(self.device) if self.on_gpu else nullcontext():
             return self.download(self._run(self._network, batch, skipped_tokens(request)))
 
-    def _run(self, network: Network, batch: Sequences, skip: int = 0) -> torch.Tensor:
+    def _run(self, network: Network, batch: Sequences, unpooled: int = 0) -> torch.Tensor:
         wanted = len(batch.ids) if self._spec.per_token else len(batch)
+        batch = network.without_ignored_endings(batch)
         if not self.on_gpu:
             batch = _rounded_up(batch)
-        tokens = self._token_rows(batch)
-        tokens[3] -= skip
+        tokens = network.token_rows(batch, unpooled)
         bounds = np.zeros(len(batch) + 1, np.int32)
         batch.lengths.cumsum(out=bounds[1:])
         outputs = self._graphs.run(tokens, bounds) if self._graphs else None
@@ -63,20 +62,6 @@ class PackedEncoder(TorchModel[Sequences]):
             layout = Layout(self.upload(bounds), int(batch.lengths.max()), batch.lengths.tolist())
             outputs = network(self.upload(tokens), layout)
         return outputs[:wanted]
-
-    def _token_rows(self, batch: Sequences) -> Array:
-        tokens = np.empty((5, len(batch.ids)), np.int32)
-        tokens[0] = batch.ids
-        tokens[1] = tokens[3] = batch.positions()
-        tokens[2] = 0 if batch.types is None else batch.types
-        tokens[4] = batch.lengths.repeat(batch.lengths) - tokens[3]
-        if self._family.positions_follow_padding:
-            # As in transformers, a literal "<pad>" in the text takes no position.
-            real = batch.ids != self._spec.pad_id
-            counted = real.cumsum()
-            before = (counted - real)[batch.starts].repeat(batch.lengths)
-            tokens[1] = (counted - before) * real + self._spec.pad_id
-        return tokens
 
 
 def _rounded_up(batch: Sequences) -> Sequences:

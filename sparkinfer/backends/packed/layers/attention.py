@@ -1,131 +1,95 @@
-"""Attention within each sequence of a packed batch. Tensors are (tokens, heads, head size)."""
+"""The attention layers: their projections. A `Context` decides which keys each query meets."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from itertools import accumulate, groupby
+from abc import ABC, abstractmethod
 
-import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-from sparkinfer.backends import cpu
-from sparkinfer.backends.packed.layers.trial import passes_trial
-
-
-@dataclass(frozen=True)
-class Layout:
-    bounds: Tensor
-    """Where each sequence starts, and where the last ends: int32, on the device."""
-    longest: int
-    lengths: list[int]
-    """Read only by `by_length`."""
+from sparkinfer.backends.packed import blueprint
+from sparkinfer.backends.packed.layers import positions
+from sparkinfer.backends.packed.layers.attention_kernels import Pattern
+from sparkinfer.backends.packed.layers.norms import ResidualNorm, load_norm
+from sparkinfer.backends.packed.layers.weights import Weights
 
 
-Attention = Callable[[Tensor, Tensor, Tensor, Layout, bool], Tensor]
-"""Takes query, key, value, the layout, and whether the queries are only those of the first tokens."""
+class Context(ABC):
+    """One pass of packed tokens through a stack. Queries, keys and values are (tokens, heads, head size)."""
 
-_TRIAL_LENGTHS = [133, 37, 37, 1]
-"""The first is longer than a kernel's tile."""
+    def __init__(self, places: Tensor) -> None:
+        """`places` tells where each token stands in its sequence."""
+        self._places = places
+        self._rotations: dict[positions.Rotary, positions.Rotation] = {}
 
+    @abstractmethod
+    def attend(self, layer: "SelfAttention", query: Tensor, key: Tensor, value: Tensor, one_query: bool) -> Tensor:
+        """With `one_query`, each sequence has only the query of the token that the head reads."""
 
-def choose_attention(device: torch.device, dtype: torch.dtype, head_size: int, quantized: bool) -> Attention:
-    if device.type == "cpu":
-        # With AMX, torch's own kernel multiplies in bfloat16.
-        inexact = quantized or dtype == torch.bfloat16
-        return partial(by_length, dense=_mixed) if inexact and cpu.has_bfloat16() and not cpu.has_amx() else by_length
-    if head_size % 8:
-        return by_length
-    ampere = torch.cuda.get_device_capability(device)[0] >= 8
-    suitable: dict[str, Attention] = {}
-    if ampere and dtype != torch.float32 and head_size <= 256:
-        suitable["_flash_attention_forward"] = flash
-    if ampere or dtype != torch.bfloat16:
-        suitable["_efficient_attention_forward"] = memory_efficient
-    # Three spare tokens; query, key and value; two heads.
-    shapes: list[tuple[int, ...]] = [(sum(_TRIAL_LENGTHS) + 3, 3, 2, head_size)]
-    working = [
-        kernel
-        for name, kernel in suitable.items()
-        if passes_trial(name, partial(_trial, kernel), partial(_trial, by_length), shapes, device, dtype)
-    ]
-    if not working:
-        return by_length
-    return working[0] if len(working) == 1 else fastest
+    @abstractmethod
+    def attend_to_source(self, layer: "SourceAttention", query: Tensor, one_query: bool) -> Tensor: ...
+
+    def rotation(self, rotary: positions.Rotary) -> positions.Rotation:
+        if rotary not in self._rotations:
+            self._rotations[rotary] = rotary.rotation(self._places)
+        return self._rotations[rotary]
 
 
-def by_length(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    layout: Layout,
-    first_only: bool,
-    dense: Callable[..., Tensor] = scaled_dot_product_attention,
-) -> Tensor:
-    """One dense call for each run of sequences of one length. A sorted batch has few such runs."""
-    results = []
-    row = token = 0
-    for length, run in groupby(layout.lengths):
-        count = len(list(run))
-        tokens = slice(token, token + count * length)
-        parts = (query[row : row + count] if first_only else query[tokens], key[tokens], value[tokens])
-        attended = dense(*(x.unflatten(0, (count, -1)).transpose(1, 2) for x in parts))
-        results.append(attended.transpose(1, 2).flatten(0, 1))
-        row, token = row + count, tokens.stop
-    return torch.cat(results) if len(results) > 1 else results[0]
+class SelfAttention:
+    def __init__(
+        self,
+        described: blueprint.Attention,
+        norm: ResidualNorm,
+        weights: Weights,
+        pattern: Pattern,
+        rotary: positions.Rotary | None,
+        narrows: bool,
+    ) -> None:
+        """`narrows` tells that this layer's output is read at only one token of each sequence."""
+        self.pattern, self.narrows = pattern, narrows
+        self.heads, self.head_size = described.heads, described.head_size
+        self.key_heads = described.key_heads or described.heads
+        self._norm, self._rotary = norm, rotary
+        names = list(described.projections)
+        self._query = weights.linear(names.pop(0), shift=norm.shift) if narrows and len(names) > 1 else None
+        self._project = weights.linear(*names, shift=norm.shift)
+        self._head_norms = [load_norm(head_norm, weights) for head_norm in described.head_norms or ()]
+        self._output = weights.residual_linear(described.output)
+
+    def __call__(self, x: Tensor, context: Context, read: Tensor | None) -> Tensor:
+        """`read` has the index of each sequence's one token, if this layer narrows."""
+        residual, x = self._norm(x)
+        projected = self._project(x).unflatten(1, (-1, self.head_size))
+        query, key, value = projected.tensor_split([-2 * self.key_heads, -self.key_heads], dim=1)
+        if read is not None:
+            residual = residual.index_select(0, read)
+            if self._query:
+                query = self._query(x.index_select(0, read)).unflatten(1, (-1, self.head_size))
+            else:
+                query = query.index_select(0, read)
+        if self._head_norms:
+            query, key = self._head_norms[0](query), self._head_norms[1](key)
+        if self._rotary:
+            cosines, sines = context.rotation(self._rotary)
+            key = positions.rotate(key, (cosines, sines))
+            if read is not None:
+                cosines, sines = cosines.index_select(0, read), sines.index_select(0, read)
+            query = positions.rotate(query, (cosines, sines))
+        attended = context.attend(self, query, key, value, one_query=read is not None)
+        return self._output.add_to(residual, attended.flatten(1))
 
 
-def _mixed(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """oneDNN's bfloat16 products for long sequences. On short ones, torch's kernel is quickest at float32."""
-    count, heads, length, size = query.shape
-    if length < 96:
-        return scaled_dot_product_attention(query.float(), key.float(), value.float()).to(query.dtype)
-    # oneDNN compiles a kernel for each shape, so lengths are rounded up.
-    padded = torch.empty(3, count, heads, length + -length % 32, size, dtype=torch.bfloat16)
-    padded[..., length:, :] = 0
-    for target, source in zip(padded, (query, key, value), strict=True):
-        target[..., :length, :] = source
-    scores = padded[0].mul_(size**-0.5) @ padded[1].mT
-    scores[..., length:] = -torch.inf
-    return (torch.softmax(scores, -1, out=scores) @ padded[2])[..., :length, :].to(query.dtype)
+class SourceAttention:
+    """A decoder's attention to the encoder's output."""
 
+    def __init__(self, described: blueprint.Attention, norm: ResidualNorm, weights: Weights, pattern: Pattern) -> None:
+        self.pattern, self.head_size = pattern, described.head_size
+        self._norm = norm
+        self._query = weights.linear(described.projections[0], shift=norm.shift)
+        self._key_value = weights.linear(*described.projections[1:])
+        self._output = weights.residual_linear(described.output)
 
-def fastest(query: Tensor, key: Tensor, value: Tensor, layout: Layout, first_only: bool) -> Tensor:
-    """Flash attention works in tiles of 128 tokens, which sentences leave mostly empty."""
-    kernel = flash if len(key) > 64 * (len(layout.bounds) - 1) else memory_efficient
-    return kernel(query, key, value, layout, first_only)
+    def keys_and_values(self, source: Tensor) -> tuple[Tensor, ...]:
+        return self._key_value(source).view(len(source), 2, -1, self.head_size).unbind(1)
 
-
-def flash(query: Tensor, key: Tensor, value: Tensor, layout: Layout, first_only: bool) -> Tensor:
-    """The operator behind torch's `varlen_attn`, which torch 2.6 has too. Needs Ampere or later."""
-    bounds, longest = _queries(layout, first_only)
-    attended: Tensor = torch.ops.aten._flash_attention_forward(
-        query, key, value, bounds, layout.bounds, longest, layout.longest, 0.0, False, False
-    )[0]
-    return attended
-
-
-def memory_efficient(query: Tensor, key: Tensor, value: Tensor, layout: Layout, first_only: bool) -> Tensor:
-    """For float32, and for GPUs before Ampere, such as the T4."""
-    bounds, longest = _queries(layout, first_only)
-    query, key, value = (x.unsqueeze(0) for x in (query, key, value))
-    attended: Tensor = torch.ops.aten._efficient_attention_forward(
-        query, key, value, None, bounds, layout.bounds, longest, layout.longest, 0.0, 0
-    )[0]
-    return attended.squeeze(0)
-
-
-def _queries(layout: Layout, first_only: bool) -> tuple[Tensor, int]:
-    if first_only:
-        return torch.arange(len(layout.bounds), dtype=torch.int32, device=layout.bounds.device), 1
-    return layout.bounds, layout.longest
-
-
-def _trial(attention: Attention, projected: Tensor) -> Tensor:
-    """Both kinds of query, on views of one projection as the network has them, and padded as for a CUDA graph."""
-    query, key, value = projected.unbind(1)
-    bounds = torch.tensor([0, *accumulate([*_TRIAL_LENGTHS, 0])], dtype=torch.int32, device=projected.device)
-    layout = Layout(bounds, len(projected), _TRIAL_LENGTHS)
-    every = attention(query, key, value, layout, False)
-    first = attention(query.index_select(0, bounds[:-1]), key, value, layout, True)
-    return torch.cat([every[: sum(_TRIAL_LENGTHS)], first[: len(_TRIAL_LENGTHS)]])
+    def __call__(self, x: Tensor, context: Context, one_query: bool) -> Tensor:
+        residual, x = self._norm(x)
+        attended = context.attend_to_source(self, self._query(x).unflatten(1, (-1, self.head_size)), one_query)
+        return self._output.add_to(residual, attended.flatten(1))

@@ -5,7 +5,7 @@ import transformers
 
 from sparkinfer import OptionError, RowError
 from sparkinfer.backends.packed.layers import arithmetic
-from sparkinfer.backends.packed.layers.linear import Linear, PrepackedLinear
+from sparkinfer.backends.packed.layers.linear import Linear, OneDnnLinear, PrepackedLinear
 from sparkinfer.runner.loaded import unload_all
 from sparkinfer.tasks.classification import Classification
 from tests.helpers import SST2, assert_same_labels, pipeline, run, runner
@@ -50,9 +50,9 @@ def test_auto_honours_the_whole_configuration(encoder, family, config, backend):
     assert_same_labels(run(Classification, model, SHORT, on=backend), pipeline("text-classification", model)(SHORT))
 
 
-@pytest.mark.parametrize("linear", [Linear, PrepackedLinear])
+@pytest.mark.parametrize("linear", [Linear, OneDnnLinear, PrepackedLinear])
 def test_either_kind_of_product_gives_the_answers(encoder, monkeypatch, linear):
-    if linear is PrepackedLinear and not torch.backends.mkldnn.is_available():
+    if linear is not Linear and not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
     unload_all()
     monkeypatch.setattr(arithmetic, "fastest_linear", lambda *_: linear)

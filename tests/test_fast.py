@@ -9,7 +9,14 @@ from torch.nn.functional import gelu, scaled_dot_product_attention
 
 from sparkinfer.backends import cpu, probe
 from sparkinfer.backends.packed.layers import attention_kernels
-from sparkinfer.backends.packed.layers.int8 import BLOCK, SMALL_BLOCK, Int8Linear, int8_works, quantize
+from sparkinfer.backends.packed.layers.int8 import (
+    BLOCK,
+    SMALL_BLOCK,
+    Int8Linear,
+    PrepackedInt8Linear,
+    int8_works,
+    quantize,
+)
 from sparkinfer.runner import loaded
 from sparkinfer.runner.job import request_of
 from sparkinfer.tasks.classification import Classification
@@ -49,17 +56,18 @@ def error(ours, exact):
 
 
 @needs_int8
-def test_an_int8_product_bears_outlying_channels_and_tokens_of_any_size():
+@pytest.mark.parametrize("kind", [Int8Linear, PrepackedInt8Linear])
+def test_an_int8_product_bears_outlying_channels_and_tokens_of_any_size(kind):
     torch.manual_seed(0)
     x, weight, bias = torch.randn(40, 768), torch.randn(128, 768) / 28, torch.randn(128)
     x[:, 308] = 60
     weight[:, 308] = 0
     x[0], x[1], x[2] = 0, x[1] * 1e4, x[2] * 1e-4
     # Without the rotation, the error would be 0.13.
-    ours = Int8Linear(*quantize(weight, SMALL_BLOCK), SMALL_BLOCK, None).add_to(torch.zeros(40, 128), x)
+    ours = kind(*quantize(weight, SMALL_BLOCK), SMALL_BLOCK, None).add_to(torch.zeros(40, 128), x)
     assert not ours[0].any()
     assert max(error(a, b) for a, b in zip(ours[1:], x[1:] @ weight.T, strict=True)) < 0.07
-    linear = Int8Linear(*quantize(weight, BLOCK), BLOCK, bias, "gelu")
+    linear = kind(*quantize(weight, BLOCK), BLOCK, bias, "gelu")
     assert error(linear(x[3:]), gelu(x[3:] @ weight.T + bias)) < 0.05
 
 

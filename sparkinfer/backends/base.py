@@ -15,6 +15,9 @@ from sparkinfer.options import Options, Precision
 from sparkinfer.sequences import Array, BatchType
 from sparkinfer.tensors import TensorInput
 
+OVERFLOWED = object()
+"""In place of an output that is not an array of numbers, and so cannot show an overflow as NaN."""
+
 
 @dataclass(frozen=True)
 class Placement:

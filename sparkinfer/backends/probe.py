@@ -7,7 +7,7 @@ import numpy as np
 from sparkinfer.models.prepared import Model
 from sparkinfer.sequences import Array, Sequences
 
-_TEXTS = [
+TEXTS = [
     "Although the council in Lisbon had promised Maria Santos an answer by March, nothing came until June.",
     "A dull, lifeless and badly acted film that I regret paying for.",
     "Siemens opened a plant near Toronto.",
@@ -20,7 +20,7 @@ TOLERANCES = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.1, "int8": 0.05}
 def probe_batch(model: Model, window: int, pair: bool) -> Sequences:
     """Sequences of several lengths, longest first. With `pair`, the later half of each is typed as a second text."""
     before, after = model.spec.tokenizer.single.specials
-    rows = [before + ids[: window - len(before + after)] + after for ids in model.tokenizer.encode(_TEXTS).tolist()]
+    rows = [before + ids[: window - len(before + after)] + after for ids in model.tokenizer.encode(TEXTS).tolist()]
     rows.sort(key=len, reverse=True)
     batch = Sequences.of(rows)
     template = model.spec.tokenizer.pair

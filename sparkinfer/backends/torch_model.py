@@ -17,6 +17,9 @@ _CPU_TOKENS = 1024
 
 
 class TorchModel(LoadedModel[BatchType]):
+    probes_half = False
+    """Whether to check half precision on loading, for models whose architecture we do not know."""
+
     def __init__(self, setup: Setup) -> None:
         self.placement = setup.placement
         self.device = torch.device(setup.placement.device)
@@ -33,10 +36,14 @@ class TorchModel(LoadedModel[BatchType]):
         return self.device.type == "cuda"
 
     def build_network(
-        self, setup: Setup, width: int, build: Callable[[Arithmetic], Network], run_probe: Callable[[Network], Array]
+        self,
+        setup: Setup,
+        width: int | None,
+        build: Callable[[Arithmetic], Network],
+        run_probe: Callable[[Network], Array],
     ) -> Network:
         """See `build_fastest`. This model's precision becomes that of the network."""
-        network, arithmetic = build_fastest(setup, width, build, run_probe)
+        network, arithmetic = build_fastest(setup, width, build, run_probe, self.probes_half)
         self._use(arithmetic)
         log.info("The arithmetic on %s is %s", self.device, arithmetic)
         return network

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from sparkinfer.backends.base import LoadedModel, Request
+from sparkinfer.backends.base import OVERFLOWED, LoadedModel, Request
 from sparkinfer.errors import DeviceError, EngineError, ModelError, RowError
+from sparkinfer.logs import warn_once
 from sparkinfer.runner.batching import batches, by_group
 from sparkinfer.runner.counters import Counters
+from sparkinfer.runner.loaded import Overflows
 from sparkinfer.sequences import Array, Batch, ranges, starts_of
 
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate|failed to allocate|bad_alloc|alloc_failed", re.I)
@@ -39,10 +41,13 @@ class BatchExecutor:
     known_good: Callable[[], Batch]
     float32_fallback: Callable[[], "BatchExecutor"] | None
     """Where to redo the inputs that overflow a narrower precision, or are too close for it to call."""
+    overflows: Overflows
     counters: Counters
 
     def start(self, inputs: Batch, margins: Callable[[Array], Array] | None = None) -> Wait:
         """Begins all the batches. The outputs come in the order of `inputs`. `margins` is the task's method."""
+        if self.overflows.are_the_rule and self.float32_fallback:
+            return self.float32_fallback().start(inputs)
         work = _Work(inputs)
         begun = [(batch, self._begin(work, batch)) for batch in self._batches(work, np.arange(len(inputs)))]
 
@@ -51,8 +56,7 @@ class BatchExecutor:
                 self._collect(work, batch, wait)
             if work.outputs is None:
                 return np.empty(0, object), work.failures
-            if work.outputs.dtype != object and not np.isfinite(work.outputs).all():
-                self._redo_overflows(work, work.outputs)
+            self._redo_overflows(work, work.outputs)
             if margins and self.model.close_call_margin:
                 self._redo(work, np.flatnonzero(~(margins(work.outputs) >= self.model.close_call_margin)))
             return work.outputs, work.failures
@@ -122,17 +126,37 @@ class BatchExecutor:
         work.outputs[ranges(starts_of(lengths)[batch], lengths[batch]) if self.per_token else batch] = outputs
 
     def _redo_overflows(self, work: _Work, outputs: Array) -> None:
-        broken = ~np.isfinite(outputs).all(axis=1)
-        outputs[broken] = 0
-        if self.per_token:
-            broken = np.logical_or.reduceat(broken, starts_of(work.inputs.lengths))
-        chosen = np.flatnonzero(broken)
-        if self.float32_fallback is None:
+        chosen = self._overflowed(work, outputs)
+        if self.float32_fallback is not None:
+            if self.model.precision == "float16":
+                self._count_overflows(len(chosen), len(work.inputs))
+            self._redo(work, chosen)
+        elif len(chosen):
             if not np.isfinite(self.model.start(self.known_good(), self.request)()).all():
                 raise ModelError("The model gives NaN or infinity even for a known-good row. Check its weights.")
             work.failures |= dict.fromkeys(chosen.tolist(), "The model gave NaN or infinity.")
-            return
-        self._redo(work, chosen)
+
+    def _overflowed(self, work: _Work, outputs: Array) -> Array:
+        """The inputs that have an output which is not finite. Such numbers become zero."""
+        if outputs.dtype == object:
+            return np.flatnonzero([output is OVERFLOWED for output in outputs])
+        finite = np.isfinite(outputs)
+        if finite.all():
+            return np.empty(0, np.int64)
+        broken = ~finite.all(axis=1)
+        outputs[broken] = 0
+        if self.per_token:
+            broken = np.logical_or.reduceat(broken, starts_of(work.inputs.lengths))
+        return np.flatnonzero(broken)
+
+    def _count_overflows(self, overflowed: int, total: int) -> None:
+        self.overflows.count(overflowed, total)
+        if self.overflows.are_the_rule:
+            warn_once(
+                "float16 dropped",
+                "Most rows of a batch overflowed float16, so this worker runs the model in float32 from now on. "
+                "On a GPU from Ampere on, precision='bfloat16' is faster.",
+            )
 
     def _redo(self, work: _Work, chosen: Array) -> None:
         if not len(chosen) or self.float32_fallback is None:

@@ -14,7 +14,7 @@ from sparkinfer.logs import log, warn_once
 from sparkinfer.runner.counters import Counters
 from sparkinfer.runner.executor import BatchExecutor
 from sparkinfer.runner.job import Job, request_of
-from sparkinfer.runner.loaded import get_or_load
+from sparkinfer.runner.loaded import get_or_load, overflows, unload
 from sparkinfer.runner.processor import ChunkProcessor
 from sparkinfer.runner.rows import Rows
 from sparkinfer.tasks.base import Column, Task
@@ -63,6 +63,9 @@ class Runner:
     def _executor(self, backend: Backend, setup: Setup, width: int) -> BatchExecutor:
         weights = tuple(entry.key for entry in self.job.files.values())
         identity = (weights, backend.name, setup.precision, setup.placement, repr(setup.built_for))
+        if overflows[identity].are_the_rule:
+            unload(identity, setup.placement.gpu)
+            return self._executor(*backend.float32_fallback(setup), width)
         model = get_or_load(identity, setup.placement.gpu, partial(self._load, backend, setup))
         model.use_threads(setup.placement.threads)
         self.counters.backends.add(model.backend)
@@ -78,6 +81,7 @@ class Runner:
             max_rows=self.job.options.batch_size,
             known_good=lambda: self.task.encode(self.task.known_good(width)).batch,
             float32_fallback=fallback,
+            overflows=overflows[identity],
             counters=self.counters,
         )
 

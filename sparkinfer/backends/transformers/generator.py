@@ -10,6 +10,7 @@ import transformers
 
 from sparkinfer.backends.base import BatchLimits, Request, Setup, generated
 from sparkinfer.backends.torch_model import TorchModel
+from sparkinfer.backends.transformers.products import folder_to_load, use_fast_products
 from sparkinfer.models.loading import load_auto_tokenizer, load_network, quiet
 from sparkinfer.models.outputs import Output
 from sparkinfer.sequences import Array, Sequences
@@ -22,7 +23,9 @@ class TransformersGenerator(TorchModel[Sequences]):
         super().__init__(setup)
         self._model = model = setup.model
         self._pad_id, self._causal = model.spec.pad_id, model.spec.is_causal
-        network = load_network(model.folder, Output.GENERATED_TOKENS, model.trust_remote_code, self.dtype)
+        folder = folder_to_load(model, self.arithmetic)
+        network = load_network(folder, Output.GENERATED_TOKENS, model.trust_remote_code, self.dtype)
+        use_fast_products(network, model, self.arithmetic)
         self._network = network.to(self.device)
         config = network.config.get_text_config() if self._causal else network.config
         # A source token costs keys and values in each layer, for itself and for about two output tokens.

@@ -1,14 +1,18 @@
 """Runs a whole transformers pipeline."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from sparkinfer.backends.base import BatchLimits, Request, Setup
+from sparkinfer.backends.base import OVERFLOWED, BatchLimits, Request, Setup
+from sparkinfer.backends.packed.layers.arithmetic import Arithmetic
 from sparkinfer.backends.torch_model import TorchModel
+from sparkinfer.backends.transformers.half_precision import probe_outputs, watching_for_overflows
+from sparkinfer.backends.transformers.products import folder_to_load, use_fast_products
 from sparkinfer.errors import DeviceError, RowError
 from sparkinfer.models.loading import load_pipeline, quiet
 from sparkinfer.sequences import Array, Items
@@ -21,13 +25,22 @@ _BATCHED = ("fill-mask", "image-classification", "image-feature-extraction")
 
 class TransformersPipeline(TorchModel[Items]):
     backend = "transformers"
+    probes_half = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         model, task = setup.model, setup.model.spec.pipeline
         assert task is not None
         self._medium = model.spec.medium
-        self._pipeline = load_pipeline(task, model.folder, model.trust_remote_code, self.dtype, self.device)
+
+        def build(arithmetic: Arithmetic) -> Any:
+            folder = folder_to_load(model, arithmetic)
+            pipeline = load_pipeline(task, folder, model.trust_remote_code, arithmetic.dtype, arithmetic.device)
+            use_fast_products(pipeline.model, model, arithmetic)
+            return pipeline
+
+        with quiet():
+            self._pipeline = self.build_network(setup, None, build, partial(probe_outputs, spec=model.spec))
         batched = task in _BATCHED and model.spec.ignores_padding
         self._limits = BatchLimits(4096 if self.on_gpu else 512, None if batched else 1)
 
@@ -39,12 +52,28 @@ class TransformersPipeline(TorchModel[Items]):
         inputs, parameters = list(map(readers[self._medium], batch.values)), request.settings
         if self._medium == "audio" and len(inputs[0]) > getattr(self._pipeline.feature_extractor, "n_samples", np.inf):
             parameters = {"return_timestamps": True, **parameters}  # Whisper needs this beyond 30 seconds.
+        if self.dtype == torch.float32 or self._pipeline.model.can_generate():
+            outputs = self._run(inputs, parameters)
+        else:
+            outputs = self._run_at_half_precision(inputs, parameters)
+        return lambda: np.fromiter(map(_plain, outputs), object)
+
+    def _run_at_half_precision(self, inputs: list[Any], parameters: Mapping[str, Any]) -> list[Any]:
+        with watching_for_overflows(self._pipeline.model, len(inputs)) as overflowed:
+            try:
+                outputs = self._run(inputs, parameters)
+            except RowError:
+                if not overflowed.any():
+                    raise
+                return [OVERFLOWED] * len(inputs)
+        return [OVERFLOWED if spoilt else output for output, spoilt in zip(outputs, overflowed, strict=True)]
+
+    def _run(self, inputs: list[Any], parameters: Mapping[str, Any]) -> list[Any]:
         try:
             with quiet():
                 if len(inputs) == 1:
-                    outputs = [self._pipeline(inputs[0], **parameters)]
-                else:
-                    outputs = self._pipeline(inputs, batch_size=len(inputs), **parameters)
+                    return [self._pipeline(inputs[0], **parameters)]
+                return list(self._pipeline(inputs, batch_size=len(inputs), **parameters))
         except (MemoryError, RuntimeError):
             raise  # From torch, which sees no text.
         except Exception as error:
@@ -53,7 +82,6 @@ class TransformersPipeline(TorchModel[Items]):
                 len(word) > 3 and word in message for word in " ".join(inputs).split()
             )
             raise RowError(f"The pipeline raised {type(error).__name__}. {'' if quotes else message}") from None
-        return lambda: np.fromiter(map(_plain, outputs), object)
 
     def _read_audio(self, content: bytes) -> Any:
         try:

@@ -3,16 +3,19 @@
 They follow from the hardware, the model and the options. Nothing is timed, so a retried task gives the same numbers.
 """
 
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+import numpy as np
 import torch
 
-from sparkinfer.backends import cpu, probe
+from sparkinfer.backends import cpu, probe, sharing
 from sparkinfer.backends.base import Setup
 from sparkinfer.backends.packed.layers.int8 import BLOCK, int8_works
 from sparkinfer.backends.packed.layers.linear import Linear, fastest_linear
+from sparkinfer.logs import log
 from sparkinfer.models.outputs import ENCODER_OUTPUTS, Output
 from sparkinfer.sequences import Array
 
@@ -29,13 +32,17 @@ class Arithmetic:
     """float32, float16, bfloat16 or int8."""
     shared: bool = False
     """Whether the weights stay in mapped files, of which a node's workers hold one copy between them."""
+    prepacked: bool = False
+    """Whether each worker lays out a private copy of the weights for oneDNN."""
     redoes_close_calls: bool = False
 
     @classmethod
     def of(cls, setup: Setup) -> "Arithmetic":
-        """The floating point arithmetic, which needs no look at the model's outputs."""
-        device = torch.device(setup.placement.device)
-        return cls(device, _floating_precision(setup, device), redoes_close_calls=setup.precision == "fast")
+        """The floating point arithmetic that comes first, before any look at the model's outputs."""
+        device, on_cpu = torch.device(setup.placement.device), setup.placement.gpu is None
+        shared = on_cpu and sharing.should_share(setup.model, setup.placement.threads)
+        precision = _floating_precisions(setup)[0]
+        return cls(device, precision, shared, on_cpu and not shared, redoes_close_calls=setup.precision == "fast")
 
     @property
     def quantized(self) -> bool:
@@ -49,7 +56,7 @@ class Arithmetic:
     @property
     def linear(self) -> type[Linear]:
         """The floating point product."""
-        return fastest_linear(self.device, self.dtype, self.shared)
+        return fastest_linear(self.device, self.dtype, self.prepacked)
 
     @property
     def close_call_margin(self) -> float:
@@ -63,41 +70,75 @@ class Arithmetic:
 
 
 def build_fastest(
-    setup: Setup, width: int, build: Callable[[Arithmetic], Network], run_probe: Callable[[Network], Array]
+    setup: Setup,
+    width: int | None,
+    build: Callable[[Arithmetic], Network],
+    run_probe: Callable[[Network], Array],
+    probes_half: bool,
 ) -> tuple[Network, Arithmetic]:
-    """The network in int8 if that is asked for, pays on this processor and keeps the outputs; else in floating point.
+    """The network at the fastest precision that the options allow, the device has and the model bears.
 
-    `width` is the model's hidden size. `run_probe` gives a network's outputs for a few fixed inputs.
+    `width` is the model's hidden size, without which int8 is not used. `run_probe` gives a network's outputs for a
+    few fixed inputs, which are compared with those of float32 on the CPU: for int8 always, and with
+    `probes_half` for half precision too.
     """
-    floating = Arithmetic.of(setup)
-    if _int8_pays(setup, width):
-        # Shared, since to prepack all the weights for four sentences would take longer than to run them.
-        expected = run_probe(build(replace(floating, precision="float32", shared=True)))
-        quantized = replace(floating, precision="int8")
-        network = build(quantized)
-        if probe.distance(run_probe(network), expected) <= probe.TOLERANCES["int8"]:
-            return network, quantized
+    first, expected = Arithmetic.of(setup), None
+    *narrower, last = ["int8"] * _int8_pays(setup, width) + _floating_precisions(setup)
+    for precision in narrower:
+        arithmetic = replace(first, precision=precision)
+        if not (arithmetic.quantized or probes_half):
+            return build(arithmetic), arithmetic
+        if expected is None:
+            # To prepack all the weights for a few inputs would take longer than to run them.
+            expected = _probed(run_probe, build(Arithmetic(torch.device("cpu"), "float32", first.shared)))
+        if not np.isfinite(expected).all():
+            break
+        network = build(arithmetic)
+        distance = probe.distance(_probed(run_probe, network), expected)
+        if distance <= probe.TOLERANCES[precision]:
+            return network, arithmetic
+        log.info("Not using %s, whose outputs in a probe lie %.2g from those of float32", precision, distance)
         del network
-    return build(floating), floating
+        gc.collect()  # A GPU may not hold two of them.
+    arithmetic = replace(first, precision=last)
+    return build(arithmetic), arithmetic
 
 
-def _int8_pays(setup: Setup, width: int) -> bool:
+def _probed(run_probe: Callable[[Network], Array], network: Network) -> Array:
+    """NaN for a model that lacks an operator at this precision, or cannot take the probe's input."""
+    try:
+        return run_probe(network)
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        log.info("The probe of a precision raised %r", error)
+        return np.full(1, np.nan)
+
+
+def _int8_pays(setup: Setup, width: int | None) -> bool:
     if setup.precision != "fast" or setup.placement.gpu is not None or setup.model.spec.output not in _HAVE_CLOSE_CALLS:
         return False
     # On a narrow model, or beside AMX, quantizing costs more than it saves over bfloat16.
-    if (width < 768 and cpu.has_bfloat16()) or cpu.has_amx():
+    if width is None or (width < 768 and cpu.has_bfloat16()) or cpu.has_amx():
         return False
     return width % BLOCK == 0 and int8_works()
 
 
-def _floating_precision(setup: Setup, device: torch.device) -> str:
+def _floating_precisions(setup: Setup) -> list[str]:
+    """Those to try, in order. The last is taken on trust."""
     if setup.precision not in ("auto", "fast"):
-        return setup.precision
-    on_gpu, output = device.type == "cuda", setup.model.spec.output
-    if on_gpu and output in ENCODER_OUTPUTS:
-        return "float16"
-    if setup.precision == "auto" or (output is Output.GENERATED_TOKENS and not on_gpu):
-        return "float32"
-    # T5 overflows float16, and emulated bfloat16 is slower than float32.
-    native = torch.cuda.get_device_capability(device)[0] >= 8 if on_gpu else cpu.has_bfloat16()
-    return "bfloat16" if native else "float32"
+        return [setup.precision]
+    fast, spec, gpu = setup.precision == "fast", setup.model.spec, setup.placement.gpu
+    generates = spec.output is Output.GENERATED_TOKENS or (
+        spec.output is Output.OBJECTS and (setup.model.folder / "generation_config.json").exists()
+    )
+    if gpu is None:
+        # Emulated bfloat16 is slower than float32.
+        half = fast and spec.output is not Output.GENERATED_TOKENS and cpu.has_bfloat16()
+        return ["bfloat16"] if half and generates else ["bfloat16"] * half + ["float32"]
+    has_bfloat16 = torch.cuda.get_device_capability(gpu)[0] >= 8
+    if generates:  # T5 overflows float16.
+        return ["bfloat16" if fast and has_bfloat16 else "float32"]
+    # Gemma's activations outgrow float16 on many texts, though not on every probe.
+    bears_float16 = "gemma" not in spec.config.get("model_type", "")
+    return ["float16"] * bears_float16 + ["bfloat16"] * has_bfloat16 + ["float32"]

@@ -18,21 +18,25 @@ BLOCK = 64
 """The channels of a norm's output that are rotated together."""
 SMALL_BLOCK = 32
 """For the outputs of attention and of activations, which are milder."""
-_ZERO = 128
 # A float32 of this size holds whole numbers only, in its low bits: adding it rounds, and converts.
-_ROUNDER = 1.5 * 2**23 + _ZERO
+_ROUNDER = 1.5 * 2**23
 
 
 class Int8Linear(Linear):
-    """Takes and gives float32. `integers` and `scales` are from `quantize`, with the same `block`."""
+    """Takes and gives float32. `integers` and `scales` are from `quantize`, with the same `block`.
+
+    It reads the integers where they lie, which may be a mapped file.
+    """
+
+    _zero = 0
 
     def __init__(
         self, integers: Tensor, scales: Tensor, block: int, bias: Tensor | None, activation: str = "none"
     ) -> None:
         self._block, self._scales = block, scales
-        self._rounder = torch.full(integers.shape[1:], _ROUNDER)  # A scalar would keep torch from vectorising.
-        self._zeros = torch.zeros(len(integers), dtype=torch.int64)
-        self._weight = torch.ops.onednn.qlinear_prepack(integers, [1024, integers.shape[1]])
+        # A scalar would keep torch from vectorising.
+        self._rounder = torch.full((len(integers),), _ROUNDER + self._zero)
+        self._weight = self._lay_out(integers)
         self._bias, self._activate = bias, ACTIVATE[activation]
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -48,35 +52,65 @@ class Int8Linear(Linear):
         """The product, but for each token's scale; and those scales."""
         x = _rotate(x, self._block)
         scales = _scales(x)
-        # Unsigned, because oneDNN has only its reference kernel for signed inputs on some processors.
-        integers = torch.addcmul(self._rounder, x, scales.reciprocal(), out=x).view(torch.int32).to(torch.uint8)
-        product = torch.ops.onednn.qlinear_pointwise(
-            integers, 1.0, _ZERO, self._weight, self._scales, self._zeros, None, 1.0, 0, torch.float32, "none", [], ""
+        return self._integer_product(x, scales.reciprocal()), scales
+
+    def _lay_out(self, integers: Tensor) -> Tensor:
+        return integers
+
+    def _integer_product(self, x: Tensor, factors: Tensor) -> Tensor:
+        sums = torch._int_mm(self._rounded(x, factors).to(torch.int8), self._weight)
+        return sums.view(torch.float32).copy_(sums).mul_(self._scales)
+
+    def _rounded(self, x: Tensor, factors: Tensor) -> Tensor:
+        """Overwrites `x`. The whole numbers are in the low byte."""
+        return torch.addcmul(self._rounder, x, factors, out=x).view(torch.int32)
+
+
+class PrepackedInt8Linear(Int8Linear):
+    """With a private copy of the integers, laid out once for a kernel that also applies their scales."""
+
+    # Its inputs are unsigned, because oneDNN has only its reference kernel for signed ones on some processors.
+    _zero = 128
+
+    def _lay_out(self, integers: Tensor) -> Tensor:
+        self._zeros = torch.zeros(integers.shape[1], dtype=torch.int64)
+        packed: Tensor = torch.ops.onednn.qlinear_prepack(integers.t().contiguous(), [1024, len(integers)])
+        return packed
+
+    def _integer_product(self, x: Tensor, factors: Tensor) -> Tensor:
+        integers = self._rounded(x, factors).to(torch.uint8)
+        weight = self._weight, self._scales, self._zeros
+        product: Tensor = torch.ops.onednn.qlinear_pointwise(
+            integers, 1.0, self._zero, *weight, None, 1.0, 0, torch.float32, "none", [], ""
         )
-        return product, scales
+        return product
 
 
 def quantize(weight: Tensor, block: int) -> tuple[Tensor, Tensor]:
-    """The rotated weight as integers, and the scale of each of its rows."""
+    """The rotated weight as integers, shaped (inputs, outputs), and the scale of each output."""
     weight = _rotate(weight.float(), block)
     scales = _scales(weight)
-    return weight.div_(scales).round_().to(torch.int8), scales.squeeze(1)
+    return weight.div_(scales).round_().to(torch.int8).t().contiguous(), scales.squeeze(1)
 
 
 def int8_works() -> bool:
     """Without the VNNI instructions the operators are slow, and their sums saturate."""
-    return cpu.has_int8() and _passes_trial()
+    return (
+        cpu.has_int8()
+        and _passes_trial(Int8Linear, "_int_mm")
+        and _passes_trial(PrepackedInt8Linear, "qlinear_pointwise")
+    )
 
 
 @cache
-def _passes_trial() -> bool:
+def _passes_trial(linear: type[Int8Linear], operator: str) -> bool:
     x = torch.zeros(64, 768)
     x[::2, ::BLOCK], x[1::2, ::BLOCK] = 1, -1  # These rotate into the largest integers.
 
     def ours() -> Tensor:
-        return Int8Linear(*quantize(x, BLOCK), BLOCK, None)(x)
+        return linear(*quantize(x, BLOCK), BLOCK, None)(x)
 
-    return passes_trial("qlinear_pointwise", ours, lambda: x @ x.T, [], x.device, x.dtype)
+    return passes_trial(operator, ours, lambda: x @ x.T, [], x.device, x.dtype)
 
 
 def _scales(rows: Tensor) -> Tensor:

@@ -85,11 +85,11 @@ class CastLinear(Linear):
         return self._linear.add_to(residual.to(self._dtype), x.to(self._dtype)).to(residual.dtype)
 
 
-def fastest_linear(device: torch.device, dtype: torch.dtype, shared: bool = False) -> type[Linear]:
-    """With `shared`, one that makes no copy of its weight."""
+def fastest_linear(device: torch.device, dtype: torch.dtype, prepacked: bool = True) -> type[Linear]:
+    """Without `prepacked`, one that makes no copy of its weight."""
     if device.type == "cpu":
         native = cpu.has_bfloat16() if dtype == torch.bfloat16 else dtype == torch.float32 and cpu.has_avx2()
-        linear = OneDnnLinear if shared else PrepackedLinear
+        linear = PrepackedLinear if prepacked else OneDnnLinear
         return linear if native and _onednn_works(linear, dtype) else Linear
     if dtype == torch.float32:
         return Linear

@@ -1,14 +1,18 @@
 """Reads a prepared model's tensors, and makes products of them."""
 
+import zlib
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
 from sparkinfer.backends.packed.layers.arithmetic import Arithmetic
-from sparkinfer.backends.packed.layers.int8 import BLOCK, SMALL_BLOCK, Int8Linear, quantize
+from sparkinfer.backends.packed.layers.int8 import BLOCK, SMALL_BLOCK, Int8Linear, PrepackedInt8Linear, quantize
 from sparkinfer.backends.packed.layers.linear import CastLinear, Linear
+from sparkinfer.backends.sharing import shared_tensors
 from sparkinfer.models.prepared import Model
 from sparkinfer.models.spec import WEIGHTS_FILE
 
@@ -19,19 +23,19 @@ class Weights:
     def __init__(self, model: Model, arithmetic: Arithmetic) -> None:
         self.arithmetic = arithmetic
         self.device, self.dtype, self.quantized = arithmetic.device, arithmetic.dtype, arithmetic.quantized
-        self._path = model.folder / WEIGHTS_FILE
-        with safe_open(self._path, "pt") as file:
-            self._names = set(file.keys())
+        self._model = model
+        self._file = safe_open(model.folder / WEIGHTS_FILE, "pt")
+        self._names = set(self._file.keys())
 
     def __contains__(self, name: str) -> bool:
         return name in self._names
 
     def read(self, name: str) -> Tensor:
         """On the CPU, as stored. It may be a view of the file, so it is never changed in place."""
-        # A mapping for each tensor, so that its pages leave this process once it has been converted.
-        with safe_open(self._path, "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-        return tensor
+        # For private weights, a mapping for each tensor, so that its pages leave this process once it is converted.
+        file = self._file if self.arithmetic.shared else safe_open(self._model.folder / WEIGHTS_FILE, "pt")
+        tensor: Tensor = file.get_tensor(name)
+        return tensor if tensor.ndim > 1 else tensor.clone()
 
     def place(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.dtype)
@@ -51,25 +55,28 @@ class Weights:
             bias = torch.cat([self.bias(name, transposed) for name in names])
             if shift is not None:
                 bias -= torch.cat([part.float() @ shift.float() for part in parts])
-        return _product(self.arithmetic, parts, bias, activation, BLOCK)
+        return self._product(self.arithmetic, names, parts, bias, activation, BLOCK)
 
     def residual_linear(self, name: str, transposed: bool = False) -> Linear:
         """A product for `Linear.add_to`. It leaves out the layer's bias, which the caller adds elsewhere."""
-        return _product(self.arithmetic, [self._weight(name, transposed)], None, "none", SMALL_BLOCK)
+        return self._product(self.arithmetic, (name,), [self._weight(name, transposed)], None, "none", SMALL_BLOCK)
 
     def head(self, name: str, activation: str = "none") -> Linear:
         """A small last product, which is never quantized."""
         bias = self.place(self.bias(name)) if f"{name}.bias" in self else None
-        return Linear(self.place(self.read(f"{name}.weight")), bias, activation)
+        return Linear(self._joined((name,), [self.read(f"{name}.weight")], self.dtype), bias, activation)
 
-    def product(self, name: str, weight: Tensor, bias: Tensor | None, precision: str | None = None) -> Linear:
+    def product(
+        self, name: str, weight: Tensor, bias: Tensor | None, precision: str | None = None, block: int = BLOCK
+    ) -> Linear:
         """A product over any weight, such as a tied embedding table. It takes and gives the network's dtype.
 
-        `name` stands for these values among the node's shared copies, so one name must never mean two weights.
-        `precision` is the network's unless given. Ask `int8_works` before giving "int8".
+        `name` tells the weight from the model's others, among the converted copies that a node's workers share.
+        `precision` is the network's unless given. Ask `int8_works` before giving "int8", which rotates
+        `block` channels together.
         """
         arithmetic = replace(self.arithmetic, precision=precision or self.arithmetic.precision)
-        linear = _product(arithmetic, [weight], bias, "none", BLOCK)
+        linear = self._product(arithmetic, (name,), [weight], bias, "none", block)
         return linear if arithmetic.dtype == self.dtype else CastLinear(linear, arithmetic.dtype)
 
     def bias(self, name: str, transposed: bool = False) -> Tensor:
@@ -82,11 +89,42 @@ class Weights:
         weight = self.read(f"{name}.weight")
         return weight.t() if transposed else weight
 
+    def _product(
+        self,
+        arithmetic: Arithmetic,
+        names: tuple[str, ...],
+        parts: list[Tensor],
+        bias: Tensor | None,
+        activation: str,
+        block: int,
+    ) -> Linear:
+        bias = None if bias is None else bias.to(self.device, arithmetic.dtype)
+        if not arithmetic.quantized or parts[0].shape[1] % block:
+            return arithmetic.linear(self._joined(names, parts, arithmetic.dtype), bias, activation)
+        integers, scales = self._converted(names, parts, ("int8", block), partial(quantize, block=block))
+        linear = PrepackedInt8Linear if arithmetic.prepacked else Int8Linear
+        return linear(integers, scales, block, bias, activation)
 
-def _product(arithmetic: Arithmetic, parts: list[Tensor], bias: Tensor | None, activation: str, block: int) -> Linear:
-    weight = torch.cat(parts) if len(parts) > 1 else parts[0]
-    if bias is not None:
-        bias = bias.to(arithmetic.device, arithmetic.dtype)
-    if arithmetic.quantized and weight.shape[1] % block == 0:
-        return Int8Linear(*quantize(weight, block), block, bias, activation)
-    return arithmetic.linear(weight.to(arithmetic.device, arithmetic.dtype).contiguous(), bias, activation)
+    def _joined(self, names: tuple[str, ...], parts: list[Tensor], dtype: torch.dtype) -> Tensor:
+        first = parts[0]
+        if len(parts) == 1 and (first.device, first.dtype) == (self.device, dtype) and first.is_contiguous():
+            return first
+        return self._converted(names, parts, dtype, lambda weight: (weight.to(self.device, dtype).contiguous(),))[0]
+
+    def _converted(
+        self, names: tuple[str, ...], parts: list[Tensor], form: object, convert: Callable[[Tensor], tuple[Tensor, ...]]
+    ) -> tuple[Tensor, ...]:
+        """`convert` of the parts side by side. `form` tells it from their other conversions."""
+
+        def make() -> tuple[Tensor, ...]:
+            return convert(torch.cat(parts) if len(parts) > 1 else parts[0])
+
+        if not self.arithmetic.shared:
+            return make()
+        return shared_tensors(self._model, (names, form, list(map(_fingerprint, parts))), make)
+
+
+def _fingerprint(weight: Tensor) -> tuple[object, ...]:
+    """From a few rows. Two backends, or two releases, may use one name for a weight that they derive differently."""
+    sample = weight[:: max(len(weight) // 4, 1)].float().contiguous()
+    return *weight.shape, zlib.crc32(sample.numpy().data)

@@ -1,0 +1,118 @@
+"""One copy of a model's weights for all the CPU workers of a node.
+
+Processes that map one file share its pages. So weights that are used as stored stay in the prepared model's file,
+and those that must be converted are converted once, into files in the node's folder.
+"""
+
+import hashlib
+import math
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from sparkinfer.errors import ModelError
+from sparkinfer.logs import warn_once
+from sparkinfer.models.cache import Store, key_of, stamp
+from sparkinfer.models.manifest import MANIFEST
+from sparkinfer.models.prepared import Model
+from sparkinfer.models.spec import WEIGHTS_FILE
+
+PRIVATE_SHARE = 0.1
+"""The part of a node's memory that its workers may spend on private copies of one model."""
+_CGROUP = Path("/sys/fs/cgroup")
+_STORED_TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+
+
+def should_share(model: Model, threads: int) -> bool:
+    """Whether private copies, which are a little faster, would be too large if each core ran this model.
+
+    The weights count at float32 whatever the precision, since a narrower one redoes some rows in float32.
+    """
+    with safe_open(model.folder / WEIGHTS_FILE, "pt") as file:
+        size = 4 * sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
+    return size * max(usable_cores() // threads, 1) > PRIVATE_SHARE * usable_memory()
+
+
+def usable_memory() -> int:
+    """The node's bytes, or the container's."""
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *_limits("memory.max"), *_limits("memory/memory.limit_in_bytes")])
+
+
+def usable_cores() -> int:
+    """The node's, or the container's."""
+    cores = os.cpu_count() or 1
+    match _limits("cpu.max") or _limits("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
+        case [quota, period]:
+            return min(math.ceil(quota / period), cores)
+    return cores
+
+
+def _limits(*names: str) -> list[int]:
+    """The numbers in these files of the control group, which say "max" or -1 for no limit."""
+    with suppress(OSError):
+        return [int(word) for name in names for word in (_CGROUP / name).read_text().split() if word.isdigit()]
+    return []
+
+
+def shared_tensors(model: Model, recipe: object, convert: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+    """What `convert` gives, mapped from a file that the node's first worker wrote. `recipe`'s repr names it."""
+    root, key = Store.of_node().root, key_of("converted", stamp(model.folder / WEIGHTS_FILE))
+    # Laid out as an attempt at an entry of the store, so that a model's files are listed and pruned as one.
+    file = root / key / hashlib.sha256(repr(recipe).encode()).hexdigest()[:12] / WEIGHTS_FILE
+    unfinished = file.with_suffix(".part")
+    try:
+        with FileLock(root / f"{key}.lock"):
+            if not file.exists():
+                file.parent.mkdir(parents=True, exist_ok=True)
+                save_file({str(number): tensor for number, tensor in enumerate(convert())}, unfinished)
+                with unfinished.open("rb") as written:
+                    os.fsync(written)
+                unfinished.rename(file)
+        os.utime(root / key)
+        tensors = load_file(file)
+        return tuple(tensors[str(number)] for number in range(len(tensors)))
+    except (OSError, SafetensorError) as error:
+        _warn_of_private_copies(root, error)
+        with suppress(OSError):
+            unfinished.unlink()
+        return convert()
+
+
+def shared_checkpoint(model: Model, dtype: torch.dtype) -> Path:
+    """The model's folder, or the node's copy with its matrices at `dtype`, which transformers can then map."""
+    source = model.folder / WEIGHTS_FILE
+    with safe_open(source, "pt") as file:
+        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        other_types = set(_STORED_TYPES.values()) - {_STORED_TYPES[dtype]}
+        names = {name for name, part in slices.items() if len(part.get_shape()) > 1 and part.get_dtype() in other_types}
+    if not names:
+        return model.folder
+
+    def write(folder: Path) -> None:
+        shutil.copytree(model.folder, folder, ignore=shutil.ignore_patterns(WEIGHTS_FILE, MANIFEST), dirs_exist_ok=True)
+        tensors = {name: tensor.to(dtype) if name in names else tensor for name, tensor in load_file(source).items()}
+        save_file(tensors, folder / WEIGHTS_FILE, {"format": "pt"})
+
+    store = Store.of_node()
+    try:
+        return store.get(key_of("converted", stamp(source), str(dtype)), write)
+    except (OSError, ModelError) as error:
+        _warn_of_private_copies(store.root, error)
+        return model.folder
+
+
+def _warn_of_private_copies(root: Path, error: Exception) -> None:
+    warn_once(
+        ("converted weights", root),
+        f"Each worker keeps its own copy of some weights, because they cannot be kept in {root}: {error} "
+        "Make room there, or set SPARKINFER_LOCAL_DIR to another folder.",
+    )

@@ -11,7 +11,7 @@ from sparkinfer.errors import OptionError
 
 Device = int | Literal["auto", "cpu"]
 Precision = Literal["auto", "fast", "float32", "float16", "bfloat16"]
-BackendName = Literal["auto", "torch", "packed", "transformers", "ctranslate2", "onnx", "tensorrt"]
+BackendName = Literal["auto", "torch", "packed", "static", "transformers", "ctranslate2", "onnx", "tensorrt"]
 LongText = Literal["window", "truncate", "error"]
 OnError = Literal["raise", "null", "report"]
 
@@ -23,6 +23,7 @@ class CommonOptions(TypedDict, total=False):
     token: str | bool | None
     trust_remote_code: bool
     tokenizer: object
+    subfolder: str | os.PathLike[str] | None
     cache_dir: str | os.PathLike[str] | None
     device: Device
     precision: Precision

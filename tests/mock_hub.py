@@ -12,12 +12,17 @@ COMMIT = "c0ffee" * 6 + "1234"
 
 @contextmanager
 def serving(folder, monkeypatch):
-    """Serves `folder` under any name. The server records its `requests`. Set its `status` to make it fail."""
+    """Serves `folder` under any name, or each of a dict of folders under its own.
+
+    The server records its `requests`. Set its `status` to make it fail.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             server.requests.append((self.command, self.path, self.headers.get("authorization")))
-            files = {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
+            name = "/".join(self.path.removeprefix("/api/models").split("/")[1:3])
+            root = folder[name] if isinstance(folder, dict) else folder
+            files = {str(f.relative_to(root)): f.read_bytes() for f in root.rglob("*") if f.is_file()}
             if "/tree/" in self.path:
                 body = json.dumps([{"type": "file", "path": n, "size": len(b), "oid": n} for n, b in files.items()])
             elif self.path.startswith("/api/"):
@@ -27,6 +32,7 @@ def serving(folder, monkeypatch):
             body = body.encode() if isinstance(body, str) else body
             self.send_response(server.status if body else 404)
             headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hash(body):x}"', "Content-Length": len(body)}
+            headers |= {} if body else {"X-Error-Code": "EntryNotFound"}
             for name, value in headers.items():
                 self.send_header(name, value)
             self.end_headers()

@@ -60,7 +60,7 @@ def test_the_driver_loads_no_tokenizer_for_an_empty_prefix(encoder, translator):
 def test_a_vocabulary_that_holds_its_control_tokens_as_pieces_reads_them_as_text(hub):
     original = tokenizers.Tokenizer.from_file(str(hub(T5) / "tokenizer.json"))
     literal = LiteralTokenizer(original, {"</s>": 1, "<unk>": 2, "<extra_id_0>": 32099})
-    plain, spelled = literal.encode_between("Ask <extra_id_0> ", ["why", "why </s> so"], "</s>").tolist()
+    plain, spelled = literal.encode_between(["Ask <extra_id_0> ", "</s>"], [["why"], ["why </s> so"]]).tolist()
     assert plain == original.encode("Ask <extra_id_0> why</s>", add_special_tokens=False).ids
     assert (spelled.count(1), spelled[-1], spelled.count(32099)) == (1, 1, 1)
 

@@ -225,7 +225,7 @@ def test_a_sampling_setting_that_would_do_nothing_is_pointed_out(encoder, caplog
     assert "temperature has no effect unless you also pass do_sample=True" in caplog.text
 
 
-def test_a_pipeline_with_steps_of_its_own_or_a_second_tokenizer_is_refused(encoder):
+def test_a_pipeline_with_steps_of_its_own_is_refused(encoder):
     class Shouting(transformers.TextClassificationPipeline):
         def preprocess(self, text):
             return super().preprocess(text.upper())
@@ -233,8 +233,6 @@ def test_a_pipeline_with_steps_of_its_own_or_a_second_tokenizer_is_refused(encod
     model = encoder("bert", "sequence")
     with pytest.raises(OptionError, match="Shouting has its own preprocess"):
         classification_udf(pipeline("text-classification", model, pipeline_class=Shouting))
-    with pytest.raises(OptionError, match="brings its own tokenizer"):
-        classification_udf(pipeline("text-classification", model), tokenizer=tiny.wordpiece(True))
     with pytest.raises(OptionError, match="is_split_into_words=True has no counterpart"):
         pipeline_udf("ner", encoder("bert", "token"), parameters={"is_split_into_words": True})
 

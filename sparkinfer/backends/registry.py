@@ -6,6 +6,7 @@ from sparkinfer.backends.base import Backend, LoadedModel, Order, Setup, Unsuppo
 from sparkinfer.backends.ctranslate2.backend import CTranslate2
 from sparkinfer.backends.onnx.backend import Onnx
 from sparkinfer.backends.packed.backend import Packed
+from sparkinfer.backends.static.backend import Static
 from sparkinfer.backends.tensorrt.backend import TensorRT
 from sparkinfer.backends.transformers.backend import Transformers
 from sparkinfer.errors import DeviceError, OptionError
@@ -14,7 +15,7 @@ from sparkinfer.models.cache import Entry
 from sparkinfer.options import Options
 
 BACKENDS: dict[str, Backend] = {
-    backend.name: backend for backend in (Packed(), CTranslate2(), Transformers(), Onnx(), TensorRT())
+    backend.name: backend for backend in (Packed(), Static(), CTranslate2(), Transformers(), Onnx(), TensorRT())
 }
 _ON_TORCH = (Packed.name, Transformers.name)
 
@@ -35,7 +36,7 @@ def choose(order: Order) -> Choice:
     for backend in _allowed(order.options):
         if output in backend.outputs:
             try:
-                return Choice(backend.name, backend.prepare(order), "; ".join(reasons) or None)
+                return Choice(backend.name, backend.prepare(order), "; ".join(reasons) or _unrivalled(backend, order))
             except Unsupported as reason:
                 reasons.append(str(reason))
     because = "; ".join(reasons) or f"it is not used for {output.value}"
@@ -52,6 +53,15 @@ def load(backend: Backend, setup: Setup, required: bool) -> LoadedModel[Any]:
             raise
         warn_once(str(error), f"{error} Running the slower transformers model on {setup.placement.device}.")
     return BACKENDS[Transformers.name].load(setup)
+
+
+def _unrivalled(backend: Backend, order: Order) -> str | None:
+    """Why the general backend was taken, where no other was tried."""
+    if backend.name != Transformers.name:
+        return None
+    if order.options.backend != "auto":
+        return f"backend={order.options.backend!r} was asked for"
+    return f"only transformers has the {order.model.spec.pipeline} pipeline"
 
 
 def _allowed(options: Options) -> list[Backend]:

@@ -102,6 +102,8 @@ MAX_LENGTH = click.option("--max-length", type=POSITIVE, metavar="N", help="Toke
 
 MODEL_SOURCE = combine(
     click.option("--revision", help="A branch, tag or commit of a Hub model."),
+    click.option("--subfolder", metavar="DIR", help="Where the model is, within its folder or Hub repository."),
+    click.option("--tokenizer", metavar="NAME", help="A Hub name or a folder, in place of the model's own tokenizer."),
     click.option("--trust-remote-code", is_flag=True, help="Run the code that comes with the model."),
     CACHE_DIR,
     VERBOSE,

@@ -19,8 +19,6 @@ from sparkinfer.cli.planning import plan_job
 from sparkinfer.cli.reading import InputFlags, OpenedInput, open_input, text_column
 from sparkinfer.cli.resuming import Checkpoint
 from sparkinfer.cli.writing import Destination, OutputFlags, print_rows
-from sparkinfer.models.cache import Cache, stable_key
-from sparkinfer.models.source import resolve
 from sparkinfer.runner.counters import Counters
 from sparkinfer.spark.model_udf import as_udf
 from sparkinfer.spark.scheduling import rebalance, with_inference
@@ -65,7 +63,7 @@ def infer(
         print_rows(with_results(source.frame.limit(output.rows)))
         ending = "These are the first rows only: --output writes them all."
     elif checkpoint:
-        checkpoint.record_run(given, job, job.revision or _version(model, keywords), asked)
+        checkpoint.record_run(given, job, job.version, asked)
         with _progress(counted, None if checkpoint.is_resumed else source.rows):
             left = checkpoint.write(with_results(rebalance(checkpoint.rows())))
         ending = f"{'Resumed, and finished' if checkpoint.is_resumed else 'Wrote'} {for_display(destination.uri)}."
@@ -85,13 +83,6 @@ def _question(
     if question_column is not None:
         return [column(text_column(source.frame, given.source, question_column, "--question-column"))]
     return [] if question is None else [functions.lit(question)]
-
-
-def _version(model: str | None, keywords: dict[str, Any]) -> str | None:
-    """Changes with a folder's files. The prepared model's key would also change with transformers."""
-    if model is None:
-        return None
-    return stable_key("files", resolve(model, keywords, Cache(keywords.get("cache_dir"))).identity)
 
 
 def _summary(counts: Counters | None, seconds: float) -> str:

@@ -22,7 +22,7 @@ def write_folder(model: str, folder: str, task: str | None, overwrite: bool, opt
     earlier = _earlier_files(target, model, overwrite)
     cache = Cache(options.get("cache_dir"))
     source = resolve(model, options, cache)
-    output = (BY_NAME[task] if task else task_for(source.fetch())).output
+    output = (BY_NAME[task] if task else task_for(source)).output
     prepared = prepare(source, output, None, options["trust_remote_code"], cache).local()
     if contains(target, prepared):
         raise click.ClickException(f"{target} is, or holds, the model's copy in the cache. Write somewhere else.")

@@ -3,6 +3,7 @@
 import hashlib
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +14,30 @@ from sparkinfer.models.json_files import read_json, update_json
 from sparkinfer.models.pipeline_settings import is_pipeline, languages_of
 
 
-def save(model: Any, tokenizer: Any, cache: Cache) -> Entry:
+def is_whole(model: Any) -> bool:
+    """Whether it holds its own tokenizer."""
+    return is_pipeline(model) or _is_from(model, "sentence_transformers", "model2vec", "setfit")
+
+
+def save(model: Any, cache: Cache) -> Entry:
+    if is_pipeline(model):
+        return _store(model, _save_pipeline, cache)
+    if _is_from(model, "sentence_transformers"):
+        return _store(model, _save_sentence_model, cache)
+    return _store(model, type(model).save_pretrained if is_whole(model) else _save_network, cache)
+
+
+def save_tokenizer(tokenizer: Any, cache: Cache) -> Entry:
+    return _store(tokenizer, _save_preprocessor, cache)
+
+
+def _store(thing: Any, save_to: Callable[[Any, Path], None], cache: Cache) -> Entry:
     """Keyed by content, so that a model that is trained further is a new one."""
     from sparkinfer.models.loading import quiet
 
-    is_whole = is_pipeline(model) or _is_from(model, "sentence_transformers")
-    if is_whole and tokenizer is not None and tokenizer is not model.tokenizer:
-        raise OptionError(f"A {type(model).__name__} brings its own tokenizer. Leave tokenizer out.")
     with tempfile.TemporaryDirectory(dir=node_folder()) as temporary, quiet():
         folder = Path(temporary)
-        if is_pipeline(model):
-            _save_pipeline(model, folder)
-        elif is_whole:
-            _save_sentence_model(model, folder)
-        else:
-            _save_parts(model, [tokenizer], folder)
+        save_to(thing, folder)
         digests = {}
         for file in (file for file in folder.rglob("*") if file.is_file()):
             with file.open("rb") as opened:
@@ -36,11 +46,11 @@ def save(model: Any, tokenizer: Any, cache: Cache) -> Entry:
         def write(target: Path) -> None:
             shutil.copytree(folder, target, dirs_exist_ok=True)
 
-        return cache.get(key_of(type(model).__name__, digests), write)
+        return cache.get(key_of(type(thing).__name__, digests), write)
 
 
-def _is_from(model: Any, package: str) -> bool:
-    return type(model).__module__.startswith(f"{package}.")
+def _is_from(model: Any, *packages: str) -> bool:
+    return type(model).__module__.partition(".")[0] in packages
 
 
 def _save_pipeline(pipeline: Any, folder: Path) -> None:
@@ -52,7 +62,10 @@ def _save_pipeline(pipeline: Any, folder: Path) -> None:
             f"{type(pipeline).__name__} has its own {own[0]}, which would not run. To use its model as it is, "
             "pass pipeline.model with tokenizer=."
         )
-    _save_parts(pipeline.model, [getattr(pipeline, name, None) for name in PREPROCESSORS], folder)
+    _save_network(pipeline.model, folder)
+    for name in reversed(PREPROCESSORS):  # The tokenizer last, since a processor saves it too.
+        if hasattr(part := getattr(pipeline, name, None), "save_pretrained"):
+            _save_preprocessor(part, folder)
     # On transformers 4, making the pipeline took the prefix out of the model's configuration.
     prefix = getattr(pipeline, "prefix", None)
     if prefix is not None and (languages_of(pipeline.task) or pipeline.task == "summarization"):
@@ -72,19 +85,17 @@ def _save_sentence_model(model: Any, folder: Path) -> None:
         update_json(folder / "tokenizer_config.json", {"model_max_length": length})
 
 
-def _save_parts(network: Any, preprocessors: list[Any], folder: Path) -> None:
-    """The first of the preprocessors is the tokenizer, or None."""
+def _save_network(network: Any, folder: Path) -> None:
     from sparkinfer.models.loading import save_network
 
     if hasattr(network, "peft_config"):
-        raise OptionError("This model has an adapter. Pass model.merge_and_unload() instead.")
-    present = [part for part in preprocessors if hasattr(part, "save_pretrained")]
-    if not present:
-        raise OptionError("A model in memory needs its tokenizer. Pass tokenizer=, or a whole pipeline.")
+        raise OptionError("This model has an adapter. Pass model.merge_and_unload(), or the adapter's folder.")
     save_network(network, folder)
-    for part in present:
-        part.save_pretrained(folder)
-    _save_tokenizer_attributes(preprocessors[0], folder)
+
+
+def _save_preprocessor(preprocessor: Any, folder: Path) -> None:
+    preprocessor.save_pretrained(folder)
+    _save_tokenizer_attributes(preprocessor, folder)
 
 
 def _save_tokenizer_attributes(tokenizer: Any, folder: Path) -> None:

@@ -10,6 +10,11 @@ import tokenizers
 from sparkinfer.sequences import Sequences
 
 
+def filled(parts: Sequence[str], texts: Sequence[str]) -> str:
+    """A template's parts, with a text between each two."""
+    return parts[0] + "".join(text + part for text, part in zip(texts, parts[1:], strict=True))
+
+
 class LiteralTokenizer:
     """A copy of a tokenizer whose control tokens have other spellings, which no text can guess.
 
@@ -36,10 +41,10 @@ class LiteralTokenizer:
             model["merges"] = [pair for pair in model["merges"] if is_text([*pair, "".join(pair)])]
         self._backend = tokenizers.Tokenizer.from_str(json.dumps(description))
 
-    def encode_between(self, before: str, texts: Sequence[str], after: str) -> Sequences:
-        """Each text between two pieces of a template. Only the template's control tokens count as such."""
-        before, after = (self._spellings.sub(lambda found: self._aliases[found[0]], part) for part in (before, after))
-        encodings = self._backend.encode_batch_fast([before + text + after for text in texts], add_special_tokens=False)
+    def encode_between(self, parts: Sequence[str], rows: Sequence[Sequence[str]]) -> Sequences:
+        """Each row's texts between the parts of a template. Only the template's control tokens count as such."""
+        parts = [self._spellings.sub(lambda found: self._aliases[found[0]], part) for part in parts]
+        encodings = self._backend.encode_batch_fast([filled(parts, row) for row in rows], add_special_tokens=False)
         return Sequences.of([encoding.ids for encoding in encodings])
 
     def _alias(self, spelling: str) -> str:

@@ -9,6 +9,8 @@ from typing import Any
 import transformers
 from packaging.version import Version
 
+from sparkinfer.errors import ModelError
+from sparkinfer.models.json_files import read_json
 from sparkinfer.models.outputs import Output
 
 _DTYPE = "dtype" if Version(transformers.__version__) >= Version("4.56") else "torch_dtype"
@@ -50,6 +52,7 @@ def load_network(folder: Path, output: Output, trust_remote_code: bool, dtype: A
         auto_class = "AutoModelForTextEncoding"
     elif output is Output.GENERATED_TOKENS and not config.is_encoder_decoder:
         auto_class = "AutoModelForCausalLM"
+    more = _attention(config.model_type) | more
     with quiet():
         return getattr(transformers, auto_class).from_pretrained(
             folder, trust_remote_code=trust_remote_code, weights_only=True, **{_DTYPE: dtype}, **more
@@ -61,11 +64,31 @@ def load_auto_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
-def load_pipeline(task: str, folder: Path, trust_remote_code: bool, dtype: Any, device: Any) -> Any:
+def load_pipeline(task: str, folder: Path, trust_remote_code: bool, dtype: Any, device: Any, **more: Any) -> Any:
+    more = _attention(read_json(folder / "config.json").get("model_type")) | more
     with quiet():
         return transformers.pipeline(
-            task, str(folder), device=device, trust_remote_code=trust_remote_code, **{_DTYPE: dtype}
+            task, str(folder), device=device, trust_remote_code=trust_remote_code, model_kwargs=more, **{_DTYPE: dtype}
         )
+
+
+def _attention(model_type: str | None) -> dict[str, Any]:
+    """On transformers 4, ModernBERT takes flash-attn wherever that is installed, and then fails on a CPU."""
+    return {"attn_implementation": "sdpa"} if model_type == "modernbert" else {}
+
+
+def is_empty(tokenizer: Any) -> bool:
+    """Without its files, transformers 5 makes a tokenizer of the special tokens alone."""
+    return len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1
+
+
+def no_tokenizer(name: str) -> ModelError:
+    return ModelError(f"{name} has no tokenizer files. Pass tokenizer= with the model that it was trained from.")
+
+
+def cause_of(error: Exception) -> str:
+    """On one line, and without transformers' list of every model that it knows."""
+    return " ".join(str(error).partition("\nModel type should be")[0].split())
 
 
 def save_network(network: Any, target: Path) -> None:

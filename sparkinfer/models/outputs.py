@@ -14,6 +14,8 @@ class Output(Enum):
     """For each token, the logits that an answer starts and ends there."""
     VECTOR = "embedding"
     """One vector for each sequence."""
+    STATIC_VECTOR = "static embedding"
+    """The same from a table of token vectors, with no network. A task that wants `VECTOR` takes this too."""
     GENERATED_TOKENS = "text generation"
     """A list of ids for each sequence, without the decoder's start token, and with the end token if it came."""
     OBJECTS = "a pipeline"

@@ -47,21 +47,25 @@ def prepare(
 
     def write(folder: Path) -> None:
         root = source.fetch()
-        if output is Output.VECTOR and not source.complete and not (root / "modules.json").exists():
+        if output is Output.VECTOR and not source.complete and not any(map(_declares_modules, (source, source.base))):
             raise ModelError(
                 f"The Hub is out of reach, and the local copy of {source.name} may lack the files that declare its "
                 f"pooling. Run once with the Hub or, if it has no such files, pass the folder {root} as the model."
             )
-        if _is_prepared(root, purpose):
+        if not source.tokenizer and _is_prepared(root, purpose):
             copy_sealed(root, folder)
             return
         from sparkinfer.models.checkpoint import write_prepared  # Imports transformers, which takes seconds.
 
-        write_prepared(source.name, root, output, pipeline, trust_remote_code, folder)
+        write_prepared(source, output, pipeline, trust_remote_code, folder)
         (folder / _PURPOSE_FILE).write_text(json.dumps(purpose), encoding="utf-8")
 
     label = re.sub(r"[^\w.-]", "_", "-".join(Path(source.name).parts[-2:]), flags=re.ASCII)[-60:].lstrip("._-")
     return cache.get(key_of(source.label or label, source.identity, purpose), write)
+
+
+def _declares_modules(source: Source | None) -> bool:
+    return source is not None and (source.fetch() / "modules.json").exists()
 
 
 def _is_prepared(folder: Path, purpose: list[object]) -> bool:

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from sparkinfer.errors import ModelError
-from sparkinfer.models.json_files import read_json
+from sparkinfer.models.json_files import inner_path, read_json
 from sparkinfer.models.spec import DENSE_FILE, Chat, Pooling
 
 # In the order in which sentence-transformers joins them.
@@ -37,18 +37,17 @@ _TOKENIZING = {"max_length", *_BATCHING_ONLY, *_AS_WE_TOKENIZE}
 
 
 def transformer_folder(root: Path) -> Path:
-    modules = _modules(root)
-    return modules[0][1] if modules else root
+    return next((folder for _, folder in modules(root)), root)
 
 
 def export(root: Path, target: Path) -> Pooling:
     """Dense layers are written to `target`."""
-    modules = _modules(root)
-    if not modules:
+    listed = modules(root)
+    if not listed:
         config = read_json(root / "config.json")
         causal = any(a.endswith("ForCausalLM") for a in config.get("architectures") or [])
         return Pooling(["lasttoken" if causal and config.get("is_causal", True) else "mean"])
-    kinds = [kind for kind, _ in modules]
+    kinds = [kind for kind, _ in listed]
     if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= {"Dense", "Normalize", "Dropout"}:
         raise ModelError(
             f"This model's modules are {', '.join(kinds)}. Choose one made of a Transformer and a Pooling, "
@@ -56,15 +55,15 @@ def export(root: Path, target: Path) -> Pooling:
         )
     steps: list[str] = []
     weights: dict[str, torch.Tensor] = {}
-    for kind, folder in modules[2:]:
+    for kind, folder in listed[2:]:
         if kind == "Dense":
-            weights |= {name.replace("linear", str(len(steps))): w.float() for name, w in _weights(folder).items()}
+            weights |= {name.replace("linear", str(len(steps))): w.float() for name, w in read_weights(folder).items()}
             steps.append(_activation(folder))
         elif kind == "Normalize":
             steps.append("normalize")
     save_file(weights, target / DENSE_FILE)
 
-    pooling = read_json(modules[1][1] / "config.json")
+    pooling = read_json(listed[1][1] / "config.json")
     whole = read_json(root / "config_sentence_transformers.json")
     modes = pooling.get("pooling_mode") or [mode for mode, flag in _MODE_FLAGS.items() if pooling.get(flag)]
     modes = [modes] if isinstance(modes, str) else modes
@@ -90,10 +89,11 @@ def text_settings(root: Path) -> Pooling:
     )
 
 
-def reranker_settings(root: Path) -> Pooling:
-    unsupported = [f"the module {kind}" for kind, _ in _modules(root)[1:]]
+def reranker_settings(root: Path, has_pair_chat: bool) -> Pooling:
+    unsupported = [f"the module {kind}" for kind, _ in modules(root)[1:]]
     unsupported += _unsupported(root, "sequence-classification", "logits")
-    unsupported += ["a chat template for pairs"] * bool(declared_chat(root))
+    if declared_chat(root) and not has_pair_chat:
+        unsupported.append("a chat template that does not quote the query and then the document, once each")
     return replace(text_settings(root), unsupported=unsupported)
 
 
@@ -126,12 +126,12 @@ def copy(root: Path, target: Path) -> None:
     for file in (root / "config_sentence_transformers.json", *transformer_folder(root).glob(_FIRST_MODULE)):
         if file.is_file():
             shutil.copyfile(file, target / file.name)
-    if modules := read_json(root / "modules.json"):
-        for path in (module["path"] for module in modules[1:]):
+    if listed := read_json(root / "modules.json"):
+        for path in (module["path"] for module in listed[1:]):
             if path and (root / path).is_dir():
                 shutil.copytree(root / path, target / path, copy_function=shutil.copyfile, dirs_exist_ok=True)
-        modules[0]["path"] = ""
-        (target / "modules.json").write_text(json.dumps(modules), encoding="utf-8")
+        listed[0]["path"] = ""
+        (target / "modules.json").write_text(json.dumps(listed), encoding="utf-8")
 
 
 def _first(root: Path) -> dict[str, Any]:
@@ -169,7 +169,7 @@ def _unsupported(root: Path, task: str, output: str) -> Iterator[str]:
     for name, value in _tokenizing(root).items():
         if name not in ("max_length", *_BATCHING_ONLY) and value not in _AS_WE_TOKENIZE.get(name, ()):
             yield f"processing_kwargs.{name}={value!r}"
-    for _, folder in _modules(root)[2:]:
+    for _, folder in modules(root)[2:]:
         config = read_json(folder / "config.json")
         names = ("module_input_name", "module_output_name")
         yield from (
@@ -177,14 +177,14 @@ def _unsupported(root: Path, task: str, output: str) -> Iterator[str]:
         )
 
 
-def _modules(root: Path) -> list[tuple[str, Path]]:
-    modules = []
+def modules(root: Path) -> list[tuple[str, Path]]:
+    """The kind and the folder of each, in order."""
+    listed = []
     for module in read_json(root / "modules.json"):
-        if Path(module["path"]).is_absolute() or ".." in Path(module["path"]).parts:
-            raise ModelError(f"modules.json names {module['path']!r}, which is outside the model's folder.")
+        folder = root / inner_path(module["path"], "modules.json")
         ours = module["type"].startswith("sentence_transformers.")
-        modules.append((module["type"].rpartition(".")[2] if ours else module["type"], root / module["path"]))
-    return modules
+        listed.append((module["type"].rpartition(".")[2] if ours else module["type"], folder))
+    return listed
 
 
 def _activation(folder: Path) -> str:
@@ -198,7 +198,7 @@ def _activation(folder: Path) -> str:
     return name
 
 
-def _weights(folder: Path) -> dict[str, torch.Tensor]:
+def read_weights(folder: Path) -> dict[str, torch.Tensor]:
     if (folder / "model.safetensors").is_file():
         return load_file(folder / "model.safetensors")
     return dict(torch.load(folder / "pytorch_model.bin", map_location="cpu", weights_only=True))

@@ -10,6 +10,8 @@ from sparkinfer.models.outputs import Output
 SPEC_FILE = "sparkinfer.json"
 WEIGHTS_FILE = "model.safetensors"
 DENSE_FILE = "dense.safetensors"
+SCORED_TOKENS = "scored_token_ids"
+"""In the configuration of a classifier that we made from a language model: the tokens whose logits it compares."""
 
 Medium = Literal["text", "image", "audio"]
 
@@ -59,7 +61,7 @@ class TokenizerSpec:
 
 @dataclass(frozen=True)
 class Chat:
-    """A chat template's text around one message from the user."""
+    """A chat template's text around one message from the user, or around a query and a document."""
 
     options: dict[str, Any]
     """The template's own arguments."""
@@ -70,6 +72,12 @@ class Chat:
     strips: bool = False
     dated: bool = False
     """Whether the template reads the clock, so that its text does not keep."""
+    between: str | None = None
+    """The text from a query to its document. None for one message."""
+
+    @property
+    def parts(self) -> list[str]:
+        return [part for part in (self.before, self.between, self.after) if part is not None]
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,8 @@ class Job:
     """The task's attribute of this name, from the driver. It is not saved, so each load works it out anew."""
     backend_reason: str | None = None
     """Why no faster backend was taken."""
+    version: str | None = None
+    """That of the source's files."""
 
     def task(self) -> Task[Any]:
         prepared = self.files.get("model")
@@ -115,7 +117,7 @@ def _plan(
     task = job.task()
     if not was_saved:
         task.refuse_mistakes()
-    return _with_backend(replace(job, settled=task.settled), task, cache)
+    return _with_backend(replace(job, settled=task.settled, version=source.version), task, cache)
 
 
 def _with_backend(job: Job, task: Task[Any], cache: Cache) -> Job:
@@ -133,7 +135,7 @@ def _with_backend(job: Job, task: Task[Any], cache: Cache) -> Job:
 def plan_own_task(model: ModelName, keywords: Mapping[str, Any]) -> Job:
     """Plans the task that the model's architecture was trained for, where the user has named none."""
     source = resolve(model, keywords, Cache(keywords.get("cache_dir")))
-    return plan(task_for(source.fetch()), model, keywords)
+    return plan(task_for(source), model, keywords)
 
 
 def plan_engine(name: str, engine: Entry, result_type: pa.DataType, options: Options) -> Job:

@@ -1,10 +1,11 @@
 """The tasks: by name, by transformers' names for them, and by the architectures that are trained for them."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from sparkinfer.errors import ModelError
+from sparkinfer.models.adapters import OUTPUT_OF_TASK
+from sparkinfer.models.source import Source
 from sparkinfer.tasks.base import Task
 from sparkinfer.tasks.chunking import Chunking
 from sparkinfer.tasks.classification import Classification
@@ -47,7 +48,12 @@ _BY_ARCHITECTURE: dict[str, TaskType] = {
 }
 
 
-def task_for(folder: Path) -> TaskType:
+def task_for(source: Source) -> TaskType:
+    if source.adapter and source.base:
+        output = OUTPUT_OF_TASK.get(source.adapter.get("task_type", ""))
+        trained_for = (task for task in (*_BY_ARCHITECTURE.values(), Embedding) if task.output is output)
+        return next(trained_for, None) or task_for(source.base)
+    folder = source.fetch()
     file = folder / "config.json"
     if (folder / "modules.json").is_file() and not file.is_file():
         return Embedding

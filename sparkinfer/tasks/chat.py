@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from sparkinfer.models.chat import render_chat
-from sparkinfer.models.literal_tokenizer import LiteralTokenizer
+from sparkinfer.models.literal_tokenizer import LiteralTokenizer, filled
 from sparkinfer.models.prepared import Model
 from sparkinfer.models.spec import Chat, Template
 from sparkinfer.models.tokenizer import FastTokenizer
@@ -43,7 +43,7 @@ class PromptEncoder(Protocol):
 
 def prompt_encoder(model: Model, prefix: str, chat: Chat | None = None) -> PromptEncoder:
     """For the messages of `chat` or, without one, for texts that the caller has begun with `prefix`."""
-    return _ChatEncoder(model, chat) if chat else _PrefixEncoder(model, prefix)
+    return ChatEncoder(model, chat) if chat else _PrefixEncoder(model, prefix)
 
 
 class _PrefixEncoder:
@@ -57,8 +57,8 @@ class _PrefixEncoder:
         return self._model.tokenizer.encode(texts)
 
 
-class _ChatEncoder:
-    """Tokenizes each text as a user's message, in which the spelling of a control token stays text."""
+class ChatEncoder:
+    """Tokenizes each row as the chat's messages, in which the spelling of a control token stays text."""
 
     def __init__(self, model: Model, chat: Chat) -> None:
         self._model, self._chat = model, chat
@@ -66,16 +66,16 @@ class _ChatEncoder:
         # The unknown token also stands for characters that the model lacks, which are no reason to refuse a row.
         unknown = {spec.unknown_id} if spec.kind != "tokenizers" else set()
         self._control_ids = np.array(list(set(spec.control_tokens.values()) - unknown), np.int64)
-        frame = model.tokenizer.encode([chat.before, chat.after])
-        opening, closing = frame.lengths.tolist()
+        frame = model.tokenizer.encode(chat.parts)
+        opening, *_, closing = frame.lengths.tolist()
         self.frame = opening, closing
         self.template = Template([[], []])  # A chat template writes the special tokens itself.
         self._template_controls = int(np.isin(frame.ids, self._control_ids).sum())
 
-    def encode(self, texts: Sequence[str]) -> Sequences:
-        before, after = self._chat.before, self._chat.after
-        texts = [text.strip() for text in texts] if self._chat.strips else texts
-        tokens = self._model.tokenizer.encode([before + text + after for text in texts])
+    def encode(self, *columns: Sequence[str]) -> Sequences:
+        parts = self._chat.parts
+        texts = [[text.strip() for text in row] if self._chat.strips else row for row in zip(*columns, strict=True)]
+        tokens = self._model.tokenizer.encode([filled(parts, row) for row in texts])
         rows = np.arange(len(texts)).repeat(tokens.lengths)[np.isin(tokens.ids, self._control_ids)]
         controls_per_row = np.bincount(rows, minlength=len(texts))
         rows_with_controls = np.flatnonzero(controls_per_row > self._template_controls).tolist()
@@ -86,7 +86,7 @@ class _ChatEncoder:
             cause = "The text spells a control token, which only a model with a tokenizer.json can read as text."
             raise Refusal(dict.fromkeys(rows_with_controls, cause))
         ids = tokens.tolist()
-        as_text = literal.encode_between(before, [texts[row] for row in rows_with_controls], after)
+        as_text = literal.encode_between(parts, [texts[row] for row in rows_with_controls])
         for row, own in zip(rows_with_controls, as_text.tolist(), strict=True):
             ids[row] = own
         return Sequences.of(ids)

@@ -5,8 +5,10 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
+from sparkinfer.errors import ModelError
 from sparkinfer.models.outputs import Output
 from sparkinfer.models.prepared import Model
+from sparkinfer.models.spec import SCORED_TOKENS
 from sparkinfer.options import Options, check_positive, check_value
 from sparkinfer.sequences import Array
 from sparkinfer.tasks.base import Columns, Encoded, Task, list_array, softmax, top_two_gap
@@ -36,6 +38,14 @@ class Classification(Task[Array]):
         self.result_type = pa.struct([*_SCORED, ("scores", pa.list_(_SCORED))]) if top_k else _SCORED
         if self.spec.tokenizer.pair:
             self.signatures = (("text",), ("text", "text_pair"))
+
+    def refuse_mistakes(self) -> None:
+        super().refuse_mistakes()
+        if SCORED_TOKENS in self.spec.config:
+            raise ModelError(
+                "This is a language model, and has no trained sequence classification head. If it is a reranker, "
+                "use rerank_udf."
+            )
 
     def encode(self, columns: Columns) -> Encoded[Array]:
         if len(columns) == 2:

@@ -1,8 +1,10 @@
 """Any transformers pipeline, on text, images or audio."""
 
 import io
+import re
 import wave
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,8 @@ from sparkinfer.models.outputs import Output
 from sparkinfer.models.prepared import Model
 from sparkinfer.options import Options
 from sparkinfer.sequences import Array, Items
-from sparkinfer.tasks.base import Columns, Encoded, Task
+from sparkinfer.tasks.base import Columns, Encoded, Refusal, Task
+from sparkinfer.tasks.masks import Excerpt, by_mask, excerpt_around
 
 _LABEL = [("label", pa.string()), ("score", pa.float32())]
 _LABELS = pa.list_(pa.struct(_LABEL))
@@ -32,6 +35,11 @@ _SCHEMAS = {
     "image-to-text": pa.list_(pa.struct([("generated_text", pa.string())])),
 }
 _BLACK_IMAGE = b"P6 64 64 255\n" + bytes(64 * 64 * 3)
+_SPARE_TOKENS = 4
+"""An excerpt's first word may take more tokens once the space before it is gone."""
+
+_Excerpts = list[Excerpt | None]
+"""For each input of the pipeline: which part of its row it is, or None if it is all of it."""
 
 
 def spell_schema(result_type: pa.DataType) -> str:
@@ -39,7 +47,7 @@ def spell_schema(result_type: pa.DataType) -> str:
     return str(pa.schema([("result", result_type)]).serialize().to_pybytes().hex())
 
 
-class Pipeline(Task[None]):
+class Pipeline(Task[_Excerpts]):
     name = "pipeline"
     output = Output.OBJECTS
 
@@ -66,20 +74,33 @@ class Pipeline(Task[None]):
         self.settings = parameters
         self.samples = any(given.get("do_sample") for given in (parameters, parameters.get("generate_kwargs") or {}))
 
+    def refuse_mistakes(self) -> None:
+        super().refuse_mistakes()
+        if str(self.spec.pipeline).startswith("zero-shot") and "candidate_labels" not in self.settings:
+            raise OptionError(f"{self.spec.pipeline} needs labels. Pass parameters={{'candidate_labels': [...]}}.")
+
     def known_good(self, width: int) -> Columns:
         if self.spec.medium == "text":
             masked = self.spec.pipeline == "fill-mask"
             return [[f"a {self.spec.tokenizer.mask_token}" if masked else "a"]]
         return [[_BLACK_IMAGE if self.spec.medium == "image" else _silence()]]
 
-    def encode(self, columns: Columns) -> Encoded[None]:
-        values = list(columns[0])
+    def encode(self, columns: Columns) -> Encoded[_Excerpts]:
+        values, owners, excerpts = [], [], []
+        is_long = self._long_rows(columns[0])
+        for row, value in enumerate(columns[0]):
+            for excerpt in self._excerpts(value) if is_long[row] else [None]:
+                values.append(excerpt.text if excerpt else value)
+                owners.append(row)
+                excerpts.append(excerpt)
         # About four characters make a token. Files are resized by the model, and count alike.
         sizes = np.array([64 if self.reads == "binary" else len(value) // 4 + 1 for value in values])
-        return Encoded.one_for_each_row(Items(values, sizes), None)
+        return Encoded(Items(values, sizes), np.array(owners), is_long, excerpts)
 
-    def decode(self, encoded: Encoded[None], outputs: Array) -> pa.Array:
+    def decode(self, encoded: Encoded[_Excerpts], outputs: Array) -> pa.Array:
         values = outputs.tolist()
+        if self.spec.pipeline == "fill-mask":
+            values = self._filled(encoded, values)
         for value in values:
             _check_fields(value, self.result_type)
         try:
@@ -88,6 +109,42 @@ class Pipeline(Task[None]):
             raise RowError(
                 f"The pipeline's output, shaped {_shape(values[0])}, does not fit {self.result_type}. Pass schema=."
             ) from None
+
+    def _long_rows(self, texts: Sequence[Any]) -> Array:
+        """Those that the pipeline would hand to the model whole, although they do not fit it."""
+        task, limit = self.spec.pipeline, self.spec.max_positions
+        tokenizing = self.settings.get("tokenizer_kwargs") or self.settings.get("tokenize_kwargs") or self.settings
+        if task not in ("fill-mask", "feature-extraction") or tokenizing.get("truncation") or not limit:
+            return np.zeros(len(texts), bool)
+        is_long: Array = self.model.tokenizer.encode(texts).lengths + self.spec.tokenizer.single.size > limit
+        if task == "feature-extraction" and is_long.any():
+            cause = f"The text has more than the model's {limit} tokens. Pass parameters={{'truncation': True}}."
+            raise Refusal(dict.fromkeys(np.flatnonzero(is_long).tolist(), cause))
+        return is_long
+
+    def _excerpts(self, text: str) -> _Excerpts:
+        """One around each mask."""
+        room = self.room(self.spec.tokenizer.single)
+
+        def fits(part: str) -> bool:
+            return len(self.model.tokenizer.encode([part]).ids) <= room - _SPARE_TOKENS
+
+        masks = list(re.finditer(re.escape(str(self.spec.tokenizer.mask_token)), text))
+        if not masks:
+            raise RowError(f"The text has no {self.spec.tokenizer.mask_token} to fill.")
+        return [excerpt_around(mask, fits, room) for mask in masks]
+
+    def _filled(self, encoded: Encoded[_Excerpts], outputs: list[Any]) -> list[Any]:
+        """Each row's candidates, mask after mask: in one list or, if the schema has room, in a list for each."""
+        rows: list[list[Any]] = [[] for _ in encoded.cut]
+        for row, excerpt, output in zip(encoded.owners, encoded.state, outputs, strict=True):
+            if excerpt is None:
+                rows[row] = by_mask(output)
+            else:
+                rows[row].append(excerpt.candidates(output))
+        if pa.types.is_list(self.result_type) and pa.types.is_list(self.result_type.value_type):
+            return rows
+        return [list(chain.from_iterable(row)) for row in rows]
 
 
 def _check_fields(value: Any, kind: pa.DataType) -> None:

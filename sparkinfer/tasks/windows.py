@@ -103,13 +103,13 @@ def assemble(template: Template, *texts: Windows) -> Sequences:
 
 
 def assemble_with_prompt(
-    template: Template, tokens: Sequences, frame: tuple[int, int], cut: Callable[[Sequences], Windows]
+    template: Template, tokens: Sequences, frame: tuple[int | Array, int], cut: Callable[[Sequences], Windows]
 ) -> tuple[Sequences, Windows]:
     """The model's input for rows that open and close with this many tokens of a prompt, and their windows.
 
     `cut` makes windows of what lies between, and each gets the whole frame. So a row that fits is unchanged.
     """
-    if not any(frame):
+    if not any(map(np.any, frame)):
         windows = cut(tokens)
         return assemble(template, windows), windows
     opening = np.minimum(tokens.lengths, frame[0])

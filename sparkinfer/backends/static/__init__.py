@@ -1,0 +1,1 @@
+"""Static embeddings: the mean of a table's rows, in NumPy alone."""

@@ -23,6 +23,10 @@ STEPS = {
     "translation_late_stop": 10,
     "rerank": 3,
     "zero_shot": 10,
+    "mpnet": 5,
+    "modernbert": 5,
+    "deberta": 30,
+    "bart_mnli": 50,
     "summarization": 4,
     "generation": 20,
 }

@@ -22,10 +22,16 @@ class Case:
     columns: tuple = ("text",)
     keywords: dict = field(default_factory=dict)
     has_peers: bool = True
+    shape: str | None = None
+    """The function of `shapes` that makes the model, for one that is timed with random weights."""
 
     def udf(self, **options):
         import sparkinfer
 
+        if self.shape and not Path(self.model).exists():
+            from benchmarks import shapes
+
+            getattr(shapes, self.shape)(self.model)
         return getattr(sparkinfer, self.factory)(self.model, **self.keywords, **options)
 
 
@@ -49,6 +55,7 @@ def _prompts(data):
 
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+SHAPES = Path("build/shapes").absolute()
 PAIR = ("question", "context")
 CASES = {
     "sst2": Case("classification_udf", SST2, lambda data: read(data, "sst2")),
@@ -58,6 +65,11 @@ CASES = {
     "ner_multi": Case("ner_udf", "dslim/bert-base-NER", lambda data: read(data, "ner_multi")),
     "redaction": Case("redaction_udf", "dslim/bert-base-NER", lambda data: read(data, "ner"), has_peers=False),
     "embedding": Case("embedding_udf", "sentence-transformers/all-MiniLM-L6-v2", _stsb),
+    "mpnet": Case("embedding_udf", "sentence-transformers/all-mpnet-base-v2", _stsb),
+    "modernbert": Case("embedding_udf", "answerdotai/ModernBERT-base", _stsb),
+    "deberta": Case(
+        "classification_udf", str(SHAPES / "deberta"), lambda data: read(data, "wmt_en_fr"), shape="deberta_v3_base"
+    ),
     "translation": Case(
         "translation_udf",
         "google-t5/t5-small",
@@ -82,6 +94,9 @@ CASES = {
         "cross-encoder/nli-MiniLM2-L6-H768",
         lambda data: read(data, "wmt_en_fr"),
         keywords={"labels": TOPICS},
+    ),
+    "bart_mnli": Case(
+        "zero_shot_udf", "facebook/bart-large-mnli", lambda data: read(data, "wmt_en_fr"), keywords={"labels": TOPICS}
     ),
     "summarization": Case(
         "summarization_udf",

@@ -13,7 +13,10 @@ from sparkinfer.runner.runner import Placement, Runner
 def measure(spark, name, data, folder, rounds):
     case, (tuning, rows), count = CASES[name], halves(name, data), ROWS[name][0]
     udf, shares = case.udf(), []
-    if udf.job.backend != "packed" and name != "translation":
+    if (
+        udf.job.task().spec.config["model_type"] not in ("bert", "distilbert", "roberta", "mpnet")
+        and name != "translation"
+    ):
         return None
     job(udf, frame_of(spark, tuning[: count // 4], case.columns))
     for turn in range(rounds):
@@ -45,7 +48,7 @@ def operations(model_job, rows):
     """A row's mean, in the products that we run: work that we skip is not counted."""
     task, columns = model_job.task(), list(map(list, zip(*rows, strict=True)))
     lengths, config = task.encode(columns).sequences.lengths, task.spec.config
-    if model_job.backend == "packed":
+    if task.output is not Output.GENERATED_TOKENS:
         keys = (
             ("dim", "hidden_dim", "n_layers")
             if "dim" in config

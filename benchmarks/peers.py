@@ -12,7 +12,13 @@ from benchmarks.cases import CASES
 from benchmarks.recipes import SCHEMAS, recipe
 from benchmarks.timing import fastest
 
-BATCH_SIZES = {"summarization": (2, 6), "translation": (4, 16), "embedding": (16, 32, 64), "generation": (16, 64)}
+BATCH_SIZES = {
+    "summarization": (2, 6),
+    "translation": (4, 16),
+    **dict.fromkeys(("embedding", "mpnet", "modernbert"), (16, 32, 64)),
+    "bart_mnli": (3, 12, 24),
+    "generation": (16, 64),
+}
 
 
 def best_size(make, name, sizes, rows):
@@ -32,7 +38,7 @@ def plain_udf(make, name, size):
 
 def expert_udfs(name, rows):
     factory, udfs = CASES[name].factory, {}
-    if factory in experts.FACTORIES:
+    if name in experts.CASE_NAMES:
         experts.convert(name)
         for label, openvino in {"expert": False, "OpenVINO": True}.items():
             if not (openvino and factory == "translation_udf"):

@@ -54,6 +54,26 @@ def bert_base(folder):
     return folder
 
 
+def deberta_v3_base(folder):
+    """With BERT's tokenizer, so that it reads real text in about as many tokens as its own would."""
+    torch.manual_seed(0)
+    config = transformers.DebertaV2Config(
+        hidden_size=768,
+        intermediate_size=3072,
+        num_hidden_layers=12,
+        num_attention_heads=12,
+        relative_attention=True,
+        share_att_key=True,
+        pos_att_type=["p2c", "c2p"],
+        position_buckets=256,
+        position_biased_input=False,
+        norm_rel_ebd="layer_norm",
+    )
+    transformers.DebertaV2ForSequenceClassification(config).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained("distilbert/distilbert-base-uncased").save_pretrained(folder)
+    return folder
+
+
 def t5_base(folder):
     torch.manual_seed(0)
     task = {"prefix": "translate English to French: ", "num_beams": 4, "early_stopping": True}

@@ -13,7 +13,9 @@ def measure(spark, name, data, folder, rounds):
     case, (tuning, rows), (count, slow_count) = CASES[name], halves(name, data), ROWS[name]
     udf = case.udf()
     quick = {"sparkinfer": udf}
-    if udf.job.backend != "transformers":
+    if case.shape:  # Random weights make every label a close call, so "fast" would tell nothing.
+        quick["general path"] = case.udf(backend="transformers")
+    else:
         quick["fast"] = case.udf(precision="fast")
     quick |= peers.expert_udfs(name, tuning[: count // (3 if name == "translation" else 8)])
     sample = {"summarization": 6, "translation": 16, "generation": 64}.get(name, max(slow_count // 6, 16))

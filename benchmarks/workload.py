@@ -12,6 +12,10 @@ ROWS = {
     "ner": (640, 150),
     "redaction": (640, 150),
     "embedding": (4000, 1800),
+    "mpnet": (800, 300),
+    "modernbert": (600, 200),
+    "deberta": (400, 80),
+    "bart_mnli": (40, 12),
     "translation": (200, 16),
     "zero_shot": (240, 60),
     "question_answering": (120, 44),
@@ -30,7 +34,7 @@ def halves(name, data):
     """Distinct rows, shuffled: those to tune on, and those to report on. Small sets of sentences are filled up."""
     case = CASES[name]
     rows = case.rows(data)
-    if name in ("sst2", "embedding"):
+    if name in ("sst2", "embedding", "mpnet", "modernbert"):
         rows = [*rows, *read(data, "wmt_en_fr"), *read(data, "ner")]
     rows = list(dict.fromkeys(tuple(row[column] for column in case.columns) for row in rows))
     random.Random(0).shuffle(rows)

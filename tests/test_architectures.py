@@ -47,7 +47,7 @@ def load(task, folder, **options):
 
 @torch.inference_mode()
 def reference(network, head, ids):
-    outputs = network(input_ids=torch.tensor([ids]))
+    outputs = network(input_ids=torch.tensor([ids]), attention_mask=torch.ones(1, len(ids), dtype=torch.long))
     if head == "span":
         return torch.stack(outputs[:2], dim=-1)[0]
     if head == "embedding":

@@ -14,7 +14,12 @@ def find_column(wanted: str, names: Sequence[str]) -> str | None:
 
 def first_duplicate(names: Sequence[str]) -> str | None:
     """A name that Spark, which ignores letter case, cannot tell from an earlier one."""
-    return next((name for i, name in enumerate(names) if name.lower() in map(str.lower, names[:i])), None)
+    seen = set()
+    for name in names:
+        if name.lower() in seen:
+            return name
+        seen.add(name.lower())
+    return None
 
 
 def column(name: str) -> Column:

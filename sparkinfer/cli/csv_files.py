@@ -95,7 +95,8 @@ class Csv:
         if declared := re.fullmatch(r"sep=(.)\r?\n?", top[0] if top else ""):  # Excel's hint.
             self.delimiter = self.delimiter or declared[1]
         skip_rows = max(self.skip_rows, bool(declared))
-        self.delimiter = self.delimiter or self._guess(top, "\t" * (suffix_of(file) == ".tsv") + _DELIMITERS)
+        candidates = f"\t{_DELIMITERS}" if suffix_of(file) == ".tsv" else _DELIMITERS
+        self.delimiter = self.delimiter or self._guess(top, candidates)
         if not self.names:
             header = _header(top, self.delimiter, skip_rows)
             self._is_spaced = self.delimiter != "\t" and {name[:1] for name in header[1:]} == {" "}
@@ -215,7 +216,8 @@ class Csv:
 
     def _joined(self, cells: Sequence[str]) -> str:
         width = len(self.names)
-        return re.sub(_BREAK, "\n", _SEPARATOR.join([*cells, *[""] * (width - len(cells))][:width]))
+        padding = [""] * (width - len(cells))
+        return re.sub(_BREAK, "\n", _SEPARATOR.join([*cells[:width], *padding]))
 
     def _row(self) -> Column:
         """`_joined`, in Spark."""

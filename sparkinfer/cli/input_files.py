@@ -106,12 +106,14 @@ def _is_visible(file: str) -> bool:
 
 def _refuse_tables(spark: SparkSession, uri: str, present: list[str]) -> None:
     """A table's log may be in the input, or in a folder above it."""
-    fixed = uri if _exists(spark, uri) else re.split(r"/[^/]*[*?\[{]", uri)[0]
-    steps = fixed.split("/")
-    above = ["/".join(steps[:depth]) for depth in range(len(steps), 2 if "://" in fixed else 1, -1)]
+    before_glob = uri if _exists(spark, uri) else re.split(r"/[^/]*[*?\[{]", uri)[0]
+    steps = before_glob.split("/")
+    scheme_steps = 2 if "://" in before_glob else 1
+    above = ["/".join(steps[:depth]) for depth in range(len(steps), scheme_steps, -1)]
     for log, kind in _TABLE_LOGS.items():
-        inside = [file.partition(f"/{log}/")[0] for file in (f"{file}/" for file in present) if f"/{log}/" in file]
-        for table in inside or (folder for folder in above if _exists(spark, f"{folder}/{log}")):
+        inside = (f"{file}/".partition(f"/{log}/")[0] for file in present if f"/{log}/" in f"{file}/")
+        around = (folder for folder in above if _exists(spark, f"{folder}/{log}"))
+        if table := next(inside, None) or next(around, None):
             raise ClickException(
                 f"{for_display(table)} is a {kind} table, whose files hold old rows too. Name it as table:NAME."
             )

@@ -56,7 +56,9 @@ def explain(error: BaseException) -> str | None:
 
 def _with_flags(message: str) -> str:
     def flag(found: re.Match[str]) -> str:
-        return f"--{(found[1] or found[2] or found[3]).replace('_', '-')}{' ' if found[1] else ''}"
+        with_value, switch, bare = found.groups()
+        name = (with_value or switch or bare).replace("_", "-")
+        return f"--{name} " if with_value else f"--{name}"
 
     return _KEYWORD.sub(flag, message)
 

@@ -60,8 +60,8 @@ def watch_gpu(gpu: int | None) -> Iterator[list[int]]:
         yield readings
         return
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    card = visible.split(",")[gpu].strip() if visible else str(gpu)
-    query = ["--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", f"--id={card}", "--loop-ms=100"]
+    gpu_id = visible.split(",")[gpu].strip() if visible else str(gpu)
+    query = ["--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", f"--id={gpu_id}", "--loop-ms=100"]
     with subprocess.Popen(["nvidia-smi", *query], stdout=subprocess.PIPE, text=True) as watcher:
         assert watcher.stdout
         try:

@@ -25,9 +25,10 @@ class File(NamedTuple):
 
 
 def to_uri(spark: SparkSession, name: str) -> str:
-    """Spelt as Spark spells the files in it. A name without a scheme is on the driver's own filesystem."""
+    """The URI as Spark writes it in its listings. A name without a scheme is on the driver's own filesystem."""
     if not (parts := _URI.match(name)):
-        return f"file:{os.path.realpath(Path(re.sub('(?i)^file:(//localhost)?/+', '/', name)).expanduser())}"
+        path = Path(re.sub("(?i)^file:(//localhost)?/+", "/", name)).expanduser()
+        return f"file:{os.path.realpath(path)}"
     name = parts[1].lower() + name[parts.end(1) :]
     return name.rstrip("/") if is_connect(spark) else str(HadoopPath.of(spark, name))
 
@@ -60,7 +61,8 @@ def for_display(uri: str) -> str:
 def contains(spark: SparkSession, outer: str, *inner: str) -> bool:
     """Whether any of `inner` is `outer` or lies in it, however each is spelt."""
     outers = {outer, target_of(spark, outer)}
-    return any(_contains(one, other) for uri in inner for other in {uri, target_of(spark, uri)} for one in outers)
+    inners = (spelling for uri in inner for spelling in {uri, target_of(spark, uri)})
+    return any(_contains(one, other) for other in inners for one in outers)
 
 
 def contains_any_file(spark: SparkSession, folder: str, files: Iterable[str]) -> bool:

@@ -55,44 +55,55 @@ class OpenedInput:
 
 
 def open_input(spark: SparkSession, given: InputFlags) -> OpenedInput:
-    if name := given.table:
-        if not spark.catalog.tableExists(name):
-            raise ClickException(f"There is no table {name}. Check its name, and Spark's catalogue.")
-        frame = spark.table(name)
-        text, folder = text_column(frame, given.source, given.column), tables.location(spark, name)
-        return OpenedInput(
-            given.source, folder, frame, lambda o: spark.readStream.options(**o).table(name), text, [], None
-        )
+    return _open_table(spark, given, given.table) if given.table else _open_files(spark, given)
+
+
+def _open_table(spark: SparkSession, given: InputFlags, name: str) -> OpenedInput:
+    if not spark.catalog.tableExists(name):
+        raise ClickException(f"There is no table {name}. Check its name, and Spark's catalogue.")
+    frame = spark.table(name)
+    return OpenedInput(
+        uri=given.source,
+        folder=tables.location(spark, name),
+        frame=frame,
+        stream=lambda options: spark.readStream.options(**options).table(name),
+        text=text_column(frame, given.source, given.column),
+        files=[],
+        rows=None,
+    )
+
+
+def _open_files(spark: SparkSession, given: InputFlags) -> OpenedInput:
     uri = to_uri(spark, given.source)
     pattern, files = list_input(spark, uri)
     nested = _has_plain_subfolders(uri, files)
 
-    def load(stream: dict[str, Any] | None, kind: str, schema: StructType | None, **options: Any) -> DataFrame:
-        options["recursiveFileLookup"] = nested
-        frame = spark.read.load(pattern, kind, schema, **options)
-        if stream is None:
-            return frame
-        # A stream reads a folder or a glob, and never a plain file.
-        watched = re.sub(r"\w(?=\W*$)", r"[\g<0>]", pattern) if files[0].uri == uri else pattern
-        return spark.readStream.load(watched, kind, frame.schema, **options, **stream)
+    def load_batch(kind: str, schema: StructType | None, **options: Any) -> DataFrame:
+        return spark.read.load(pattern, kind, schema, recursiveFileLookup=nested, **options)
 
-    read, rows = _reader(spark, given, files, partial(load, None))
-    frame = read(partial(load, None))
+    def load_stream(kind: str, schema: StructType | None, **options: Any) -> DataFrame:
+        # A stream reads a folder or a glob, and never a plain file. So a.csv becomes the glob a.cs[v].
+        watched = re.sub(r"\w(?=\W*$)", r"[\g<0>]", pattern) if files[0].uri == uri else pattern
+        schema = load_batch(kind, schema, **options).schema
+        return spark.readStream.load(watched, kind, schema, recursiveFileLookup=nested, **options)
+
+    read, rows = _reader(spark, given, files, load_batch)
+    frame = read(load_batch)
     return OpenedInput(
-        uri,
-        uri,
-        frame,
-        lambda o: read(partial(load, o)),
-        text_column(frame, given.source, given.column),
-        files,
-        rows,
+        uri=uri,
+        folder=uri,
+        frame=frame,
+        stream=lambda options: read(partial(load_stream, **options)),
+        text=text_column(frame, given.source, given.column),
+        files=files,
+        rows=rows,
     )
 
 
 def _reader(
     spark: SparkSession, given: InputFlags, files: list[File], batch: Load
 ) -> tuple[Callable[[Load], DataFrame], int | None]:
-    """Checks the files. Gives what makes the DataFrame with a loader, of batches or streams, and the rows."""
+    """Checks the files. Gives a function from a batch or stream loader to the DataFrame, and the number of rows."""
     kind = given.format or _format_of(files)
     if kind != "csv" and (given.skip_rows or given.delimiter or given.quotes is not None):
         raise ClickException(
@@ -148,10 +159,12 @@ def _format_of(files: list[File]) -> str:
 def _has_plain_subfolders(uri: str, files: list[File]) -> bool:
     """Spark makes columns of folders such as year=2024, and passes over other folders unless told."""
     depth = len(PurePosixPath(uri).parts)
-    below = {tuple("=" in part for part in PurePosixPath(file.uri).parts[depth:-1]) for file in files}
-    if not any(map(any, below)):
-        return any(below)
-    if len(below) > 1 or not all(map(all, below)):
+    # For each way down to a file, whether each of its folders is named key=value.
+    layouts = {tuple("=" in part for part in PurePosixPath(file.uri).parts[depth:-1]) for file in files}
+    are_partitions = {is_partition for layout in layouts for is_partition in layout}
+    if True not in are_partitions:
+        return bool(are_partitions)
+    if len(layouts) > 1 or False in are_partitions:
         raise ClickException(
             f"{for_display(uri)} mixes folders named key=value with other folders or files. Name one part of it."
         )

@@ -122,7 +122,7 @@ class Checkpoint:
         for name in ("input", "output"):  # The first release recorded a URI as it was typed.
             if not table_in(earlier[name]):
                 earlier[name] = for_display(to_uri(self._spark, earlier[name]))
-        # A table has its columns from the start. A folder is bound by nothing until it has rows.
+        # A table has its columns from the start. Until a folder has rows, only the input and output must match.
         is_bound = self.has_rows or self._output.table
         for name in now | earlier if is_bound else ("input", "output"):
             was, new = earlier.get(name), now.get(name)

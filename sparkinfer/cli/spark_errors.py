@@ -35,11 +35,12 @@ def describe(error: BaseException) -> str:
 def _cause(kind: str, text: str) -> str:
     first_line = text.partition("\n")[0]
     if kind in _ERRORS_WITHOUT_DATA or "JavaSparkContext" in first_line:
-        return str([first_line, *re.findall(r"^(?:Caused by)?: (.+)", text, re.MULTILINE)][-1])
+        causes = re.findall(r"^(?:Caused by)?: (.+)", text, re.MULTILINE)
+        return str(causes[-1]) if causes else first_line
     if causes := _SYSTEM_ERROR.findall(text):
         return str(causes[-1])
     kinds = re.findall(r"^(?:Caused by: |: )?([\w.$]+(?:Exception|Error)): ", text, re.MULTILINE)
     condition = re.search(r"(?:^|Exception: )(\[[A-Z_.]+\])", text)
     file = re.search(r"while reading file (\S+)", text)
-    parts = [[kind, *kinds][-1], condition and condition[1], file and f"in {file[1]}"]
+    parts = [kinds[-1] if kinds else kind, condition and condition[1], file and f"in {file[1]}"]
     return " ".join(filter(None, parts))

@@ -32,7 +32,8 @@ def lost_parts(spark: SparkSession, output: str, last: int) -> set[str]:
     sizes = {PurePosixPath(file.uri).name: file.size for file in list_files(spark, present) or ()}
     for step in range(last, -1, -1):
         is_compact = (log / f"{step}.compact").exists()  # It repeats all the steps before it.
-        for part in _parsed((log / f"{step}{'.compact' * is_compact}").read_bytes().decode().splitlines()):
+        entry = log / (f"{step}.compact" if is_compact else str(step))
+        for part in _parsed(entry.read_bytes().decode().splitlines()):
             if sizes.get(name := PurePosixPath(part["path"]).name, 0) != part["size"]:
                 lost.add(name)
         if is_compact:

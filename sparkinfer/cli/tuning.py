@@ -17,11 +17,13 @@ from sparkinfer.errors import DeviceError
 from sparkinfer.models.outputs import Output
 from sparkinfer.spark.devices import task_placement
 
-_SAME_TEXT, _SAME_LABELS, _SCORE_TOLERANCE, _COSINE = 0.99, 0.999, 1e-2, 0.999
+# The share of rows that must agree with float32, and how close a score and a vector must be to agree.
+_SAME_TEXT, _SAME_LABELS = 0.99, 0.999
+_SCORE_TOLERANCE, _COSINE = 1e-2, 0.999
 _MIN_SPEEDUP = 1.05
 """A smaller gain may be noise, and the simpler options, which are tried first, then stand."""
 _ROW = "{:<14}{:<10}{:>6}{:>10}{:>9}{:>9}{:>9}{:>8}{:>9}{:>11}"
-_HEADINGS = "backend,precision,batch,rows/s,p50 ms,p95 ms,peak MB,GPU MB,GPU use,agreement".split(",")  # noqa: SIM905
+_HEADINGS = ("backend", "precision", "batch", "rows/s", "p50 ms", "p95 ms", "peak MB", "GPU MB", "GPU use", "agreement")
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ class Destination:
     def __init__(self, spark: SparkSession, given: OutputFlags, text_column: str | None = None) -> None:
         """`text_column` is the input's, if the output is to have it."""
         assert given.output
-        self._expected_columns = [*filter(None, [text_column]), given.result_column]
+        self._expected_columns = [text_column, given.result_column] if text_column else [given.result_column]
         self._spark, self.given, self.table = spark, given, given.table
         self.uri = given.output if self.table else to_uri(spark, given.output)
         self._suffix = "" if self.table else PurePosixPath(given.output.lower()).suffix
@@ -149,9 +149,11 @@ class Destination:
             return True
         if not (folder := self.folder()):
             return False
-        if contains(spark, folder, *filter(None, [source.folder])) or contains_any_file(spark, folder, source.uris()):
+        if source.folder and contains(spark, folder, source.folder):
             return True
-        # One store may have names that nothing relates, such as a host's name and its address. A part's is unique.
+        if contains_any_file(spark, folder, source.uris()):
+            return True
+        # One store may have unrelated URIs, such as by host name and by address. But a part file's name is unique.
         parts = {(PurePosixPath(file.uri).name, file.modified) for file in source.files}
         found = list_files(spark, f"{escape_glob(folder)}/part-*") if self.given.overwrite else None
         names = ((PurePosixPath(file.uri).name, file.modified) for file in found or ())

@@ -33,7 +33,7 @@ def task_placement(device: Device) -> Placement:
         visible = visible_gpus()
         first = _worker_slot()[0] if visible > 1 and context else 0
         gpus = [(first + i) % visible for i in range(visible)]
-        # With no assignment, every task that the node's cores allow may be on the GPUs at once.
+        # With no assignment, as many tasks as the node has cores for may share its GPUs.
         share = min(visible * threads / (os.cpu_count() or 1), 1.0) if context else 1.0
     if device == "auto" and not (gpus and _torch_can_use_gpus()):
         if gpus:

@@ -30,7 +30,7 @@ class DriverChannel:
         self._log_level = logging.WARNING
 
     def __getstate__(self) -> dict[str, Any]:
-        """A UDF may be made before its session. However it is then used, it is pickled first: so we link here."""
+        """Sends the files and makes the accumulator. A UDF may be older than its session, but every use pickles it."""
         session = active_session()
         if session is not None:
             share_interpreter()

@@ -13,6 +13,7 @@ from sparkinfer.options import check_positive
 from sparkinfer.spark.session import is_connect, is_local, setting
 
 _PARTITIONS_PER_SLOT = 3
+_UNLIMITED = 2**31 - 1
 _EXECUTOR_GPUS, _TASK_GPUS = "spark.executor.resource.gpu.amount", "spark.task.resource.gpu.amount"
 
 # Two equal profiles that were built apart clash when they meet in one stage.
@@ -93,9 +94,10 @@ def _task_slots(session: SparkSession) -> int:
         cores = session.sparkContext.defaultParallelism
     executor_cores = _numeric_setting(session, "spark.executor.cores")
     scales = setting(session, "spark.dynamicAllocation.enabled") == "true"
+    max_executors = _numeric_setting(session, "spark.dynamicAllocation.maxExecutors")
     promised = max(
         _numeric_setting(session, "spark.executor.instances"),
-        _numeric_setting(session, "spark.dynamicAllocation.maxExecutors") % (2**31 - 1) * scales,
+        max_executors if scales and max_executors != _UNLIMITED else 0,
         _numeric_setting(session, "spark.databricks.clusterUsageTags.clusterMaxWorkers"),
         _numeric_setting(session, "spark.databricks.clusterUsageTags.clusterWorkers"),
         _numeric_setting(session, "spark.cores.max") // executor_cores if executor_cores else 0,

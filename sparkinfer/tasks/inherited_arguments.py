@@ -48,39 +48,42 @@ def with_pipeline_settings(
         own = {name: value for name, value in settings.items() if value is not None}
         passed = {} if isinstance(given.get("parameters"), Default) else given.get("parameters") or {}
         return {**given, "parameters": own | dict(passed)} if own else dict(given)
-    carried: dict[str, Any] = {}
+    inherited: dict[str, Any] = {}
+    # Of a pair of texts, "only_first" cuts another part than we do.
     takes_pairs = task_type.output is Output.SEQUENCE_LOGITS
+    truncating = (True, "longest_first") if takes_pairs else (True, "longest_first", "only_first")
     for name, value in settings.items():
         name = _RENAMED.get(name, name)
-        if name == "truncation" and value in (True, "longest_first", *["only_first"] * (not takes_pairs)):
-            carried["long_text"] = "truncate"
+        if name == "truncation" and value in truncating:
+            inherited["long_text"] = "truncate"
         elif name == "top_k" and task_type.output is Output.SEQUENCE_LOGITS:
-            carried[name] = ALL_LABELS if value is None else value if value > 1 else None
+            top_k = ALL_LABELS if value is None else value
+            inherited[name] = top_k if top_k > 1 else None
         elif value is None or name in _IGNORED or task_type.output is None:
             continue
         elif name == "max_length" and task_type.output is Output.GENERATED_TOKENS:
-            carried.setdefault("max_new_tokens", value - 1)
+            inherited.setdefault("max_new_tokens", value - 1)
         elif name in parameters or name in task_type.keywords.__annotations__:
-            carried[name] = value
+            inherited[name] = value
         elif value not in _HARMLESS_VALUES.get(name, ()):
             raise OptionError(
                 f"The pipeline's setting {name}={reprlib.repr(value)} has no counterpart in {task_type.name}. "
                 "Leave it out."
             )
-    return _with_defaults(carried, given)
+    return _with_defaults(inherited, given)
 
 
 def with_saved_options(task_type: TaskType, saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """`given`, over the options that decided the results of a job that was saved for the same task."""
     if saved.get("task") != task_type.name or saved["options"].get("task") != given.get("task"):
         return dict(given)
-    elsewhere = CommonOptions.__annotations__.keys() - {"long_text", "max_length"}
-    return _with_defaults({name: value for name, value in saved["options"].items() if name not in elsewhere}, given)
+    not_inherited = CommonOptions.__annotations__.keys() - {"long_text", "max_length"}
+    return _with_defaults({name: value for name, value in saved["options"].items() if name not in not_inherited}, given)
 
 
-def _with_defaults(carried: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def _with_defaults(inherited: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     passed = {name: value for name, value in given.items() if not isinstance(value, Default)}
-    if len({passed.get("target_lang"), carried.get("target_lang")} - {None}) == 2:
+    if len({passed.get("target_lang"), inherited.get("target_lang")} - {None}) == 2:
         # These stand for the old target, and would win over the new one.
-        carried = {name: value for name, value in carried.items() if name not in ("prefix", "forced_bos_token_id")}
-    return {**given, **carried, **passed}
+        inherited = {name: value for name, value in inherited.items() if name not in ("prefix", "forced_bos_token_id")}
+    return {**given, **inherited, **passed}

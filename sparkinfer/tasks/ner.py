@@ -74,7 +74,8 @@ class Ner(Task[_State]):
         self.ignore_labels = ignore_labels
         self.max_unsplit_tokens = options.max_length or _MAX_UNSPLIT_TOKENS
         # The field is in the type so that `redact` can tell, even from a column's name, that entities may be missing.
-        self.result_type = pa.list_(pa.struct(_FIELDS + [("truncated", pa.bool_())] * (self.long_text == "truncate")))
+        fields = [*_FIELDS, ("truncated", pa.bool_())] if self.long_text == "truncate" else _FIELDS
+        self.result_type = pa.list_(pa.struct(fields))
         self.tags = read_tags(self.spec.labels)
         groups = [tag.group for tag in self.tags]
         self.group_ids = np.array([groups.index(group) for group in groups])
@@ -139,7 +140,8 @@ class Ner(Task[_State]):
         columns = [words, found.groups, found.scores, found.starts, found.ends, encoded.cut[found.rows]]
         fields = list(self.result_type.value_type)
         arrays = [pa.array(values, field.type) for values, field in zip(columns, fields, strict=False)]
-        return list_array(pa.StructArray.from_arrays(arrays, fields=fields), np.bincount(found.rows, None, len(texts)))
+        counts = np.bincount(found.rows, minlength=len(texts))
+        return list_array(pa.StructArray.from_arrays(arrays, fields=fields), counts)
 
     def find_entities(self, state: _State, outputs: Array) -> Entities:
         words, tokens, chosen = state.words, state.tokens, state.outputs
@@ -159,9 +161,11 @@ class Ner(Task[_State]):
         firsts = np.flatnonzero(self.opens[labels] | np.roll(self.closes[labels], 1) | new_group | new_line[units])
         scores = np.add.reduceat(probabilities.max(axis=1), firsts) / np.diff(firsts, append=len(units))
 
-        solid = words.ends[tokens] > words.starts[tokens]
-        starts = np.minimum.reduceat(np.where(solid, words.starts[tokens], np.iinfo(np.int32).max), units[firsts])
-        ends = np.maximum.reduceat(np.where(solid, words.ends[tokens], 0), units[firsts])
+        has_characters = words.ends[tokens] > words.starts[tokens]
+        starts = np.minimum.reduceat(
+            np.where(has_characters, words.starts[tokens], np.iinfo(np.int32).max), units[firsts]
+        )
+        ends = np.maximum.reduceat(np.where(has_characters, words.ends[tokens], 0), units[firsts])
         rows, labels = rows[units[firsts]], labels[firsts]
         starts, ends = (state.normalized.original_offsets(rows, offsets) for offsets in (starts, ends))
         found = ~self.ignored[labels] & (starts < ends)

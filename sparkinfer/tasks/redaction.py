@@ -139,7 +139,8 @@ def _mask(text: RewrittenText, spans: list[Found]) -> str:
     if not spans:
         return text.given
     pieces = list(_pieces(text.text, spans))
-    bounds = text.original_offsets([0, *(at for piece in pieces for at in (piece.start, piece.end)), len(text.text)])
+    edges = [offset for piece in pieces for offset in (piece.start, piece.end)]
+    bounds = text.original_offsets([0, *edges, len(text.text)])
     kept = [text.given[start:end] for start, end in bounds.reshape(-1, 2).tolist()]
     return "".join(f"{before}[{piece.label}]" for before, piece in zip(kept, pieces, strict=False)) + kept[-1]
 

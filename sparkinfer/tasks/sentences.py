@@ -1,5 +1,6 @@
 """Cuts text into sentences, and sentences into smaller pieces, as spans that leave out only white space."""
 
+import math
 import re
 from itertools import pairwise
 
@@ -51,7 +52,7 @@ def _sentence_starts(text: str, language: str) -> list[int]:
 def split_evenly(text: str, span: Span, parts: int) -> list[Span]:
     """At least `parts` pieces of about one size, cut at a clause or a space where there is one."""
     start, end = span
-    size = -(-(end - start) // parts)
+    size = math.ceil((end - start) / parts)
     cuts = [start]
     while end - cuts[-1] > size * 5 // 4:
         cuts.append(_break_near(text, cuts[-1] + size * 3 // 4, cuts[-1] + size * 5 // 4))

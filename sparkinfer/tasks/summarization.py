@@ -51,7 +51,8 @@ class Summarization(TextOutputTask[_Short]):
     def encode(self, columns: Columns) -> Encoded[_Short]:
         template, tokenizer = self.spec.tokenizer.single, self.model.tokenizer
         texts, room = columns[0], self.room(template)
-        tokens, owners = tokenizer.encode([self.prefix + text for text in texts]), np.arange(len(texts))
+        tokens = tokenizer.encode([self.prefix + text for text in texts])
+        owners = np.arange(len(texts))
         cut = self.cut_rows(tokens.lengths, room)
         is_short = tokens.lengths - self.frame[0] < self.shortest
         if self.long_text == "window" and (tokens.lengths > room).any():
@@ -62,7 +63,8 @@ class Summarization(TextOutputTask[_Short]):
                 else [text]
                 for text, length, short in zip(texts, tokens.lengths, is_short, strict=True)
             ]
-            texts, owners = [part for row in parts for part in row], owners.repeat(list(map(len, parts)))
+            texts = [part for row in parts for part in row]
+            owners = owners.repeat([len(row) for row in parts])
             tokens = tokenizer.encode([self.prefix + text for text in texts])
             cut[owners[tokens.lengths > room]] = True
         cut &= ~is_short

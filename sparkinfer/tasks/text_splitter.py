@@ -1,5 +1,6 @@
 """Cuts a text into pieces that fit a number of tokens, at sentence ends where possible."""
 
+import math
 import re
 from bisect import bisect_left
 from dataclasses import dataclass, replace
@@ -41,7 +42,8 @@ class TextSplitter:
             left = totals[-1] - totals[first]
             last = bisect_left(totals, totals[first] + room - shared + 1, first) - 1
             if even and left > room:
-                last = min(last, bisect_left(totals, totals[first] + left / -(-left // room), first))
+                even_size = left / math.ceil(left / room)
+                last = min(last, bisect_left(totals, totals[first] + even_size, first))
             last = max(last, first + 1)
             # Sentences can take more tokens together than apart, for the white space between them.
             while (excess := self._counts([(start, units[last - 1][1])], self.prefix)[0] - self.room) > 0:

@@ -85,11 +85,12 @@ class Translation(TextOutputTask[_State]):
 
     def refuse_mistakes(self) -> None:
         super().refuse_mistakes()
-        first_tokens = ("forced_bos_token_id", "decoder_start_token_id")
+        forced = self.settings.get("forced_bos_token_id")
+        first_tokens = {forced, self.settings.get("decoder_start_token_id")}
         languages = self.spec.languages
-        if languages.source_specials and not {*map(self.settings.get, first_tokens)} & {*languages.token_ids.values()}:
+        if languages.source_specials and first_tokens.isdisjoint(languages.token_ids.values()):
             raise OptionError("This model takes its target from a language token, not from prefix. Pass target_lang.")
-        if self.directions.generation.get("forced_bos_token_id") not in (None, self.settings.get(first_tokens[0])):
+        if self.directions.generation.get("forced_bos_token_id") not in (None, forced):
             raise OptionError(f"forced_bos_token_id names another language than {self.target!r}. Leave it out.")
 
     def text_columns(self, columns: Columns) -> Columns:
@@ -149,14 +150,17 @@ class Translation(TextOutputTask[_State]):
             assert result
             gap = texts[row][done[row] : start]
             is_indent = not done[row] and gap.startswith("  ")
-            parts[row] += [gap if is_indent else _gap(gap, self.joiner if done[row] else ""), result.text]
+            if not is_indent:
+                gap = _gap(gap, self.joiner if done[row] else "")
+            parts[row] += [gap, result.text]
             done[row] = end
             encoded.cut[row] |= result.is_cut
             encoded.fallbacks += result.fell_back
-        return pa.array(
-            ["".join(p) + _gap(text[end:], "") if p else text for p, text, end in zip(parts, texts, done, strict=True)],
-            pa.string(),
-        )
+        translations = [
+            "".join(row_parts) + _gap(text[end:], "") if row_parts else text
+            for row_parts, text, end in zip(parts, texts, done, strict=True)
+        ]
+        return pa.array(translations, pa.string())
 
     def _begin(
         self, sentences: list[tuple[int, Span, Sentence]], documents: dict[int, "Document"], routes: dict[int, Route]

@@ -27,7 +27,9 @@ class ZeroShot(Classification):
         hypothesis_template: str = HYPOTHESIS,
         top_k: int | None = None,
     ) -> None:
-        super().__init__(model, options, top_k or (len(labels or ()) if multi_label else None) or None)
+        if multi_label and labels and not top_k:
+            top_k = len(labels)
+        super().__init__(model, options, top_k or None)
         check_value("multi_label", multi_label, bool)
         named = isinstance(labels, list | tuple) and all(isinstance(x, str) and x.strip() for x in labels)
         if not labels or not named or len(set(labels)) < len(labels):
@@ -42,7 +44,8 @@ class ZeroShot(Classification):
             )
         self.signatures = (("text",),)
         self.labels = np.array(labels, object)
-        self.entailment, self.contradiction = entailments[0], -1 if entailments[0] == 0 else 0
+        self.entailment = entailments[0]
+        self.contradiction = -1 if self.entailment == 0 else 0
         self.function = "sigmoid" if multi_label or len(labels) == 1 else "softmax"
         self.hypotheses = model.tokenizer.encode([hypothesis_template.replace("{}", label) for label in labels])
         self.room(self.pair_template, int(self.hypotheses.lengths.max()))

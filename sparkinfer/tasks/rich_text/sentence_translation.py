@@ -32,7 +32,9 @@ def translate(sentence: Sentence, vocabulary: Vocabulary) -> Turns[Result]:
         return (yield from _translate_prose(sentence, all_capitals))
 
     tried: list[str] = []
-    for pattern, shows_checked in ((STAND_INS[0], True), *((pattern, False) for pattern in STAND_INS)):
+    # The first attempt lets the model see the spans that it usually copies. The others hide them all.
+    attempts = [(STAND_INS[0], True)] + [(pattern, False) for pattern in STAND_INS]
+    for pattern, shows_checked in attempts:
         source = Source(sentence, pattern, shows_checked)
         if source.text in tried or (tried and any(map(vocabulary.lacks, pattern.format(1)))):
             continue

@@ -17,7 +17,8 @@ def test_tune_measures_what_runs_and_says_why_the_rest_cannot(spark, command, ma
         cells = line.split()
         assert cells[:3] == ["auto", "float32", batch] and cells[-1] == "100.0%"
         assert all(float(cell.replace(",", "")) > 0 for cell in cells[3:7])
-    assert "skipped: The onnx backend runs encoders" in onnx and "skipped: TensorRT needs a GPU" in tensorrt
+    assert "skipped: The onnx backend" in onnx and "not used for text generation" in onnx
+    assert "skipped: TensorRT needs a GPU" in tensorrt
     assert "--precision float32" in flags and "precision='float32'" in keywords
 
 

@@ -1,5 +1,7 @@
+import gc
 import os
 import sys
+from contextlib import chdir
 from functools import cache
 from pathlib import Path
 from unittest import mock
@@ -15,7 +17,12 @@ os.environ.update(
     DO_NOT_TRACK="1",
     SPARK_LOCAL_IP="127.0.0.1",
     OMP_NUM_THREADS="1",
+    # No JVM here lives long enough to repay the optimizing compiler, or the check of Spark's own bytecode.
+    JAVA_TOOL_OPTIONS="-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:+UnlockDiagnosticVMOptions "
+    "-XX:-BytecodeVerificationRemote",
 )
+ROOT = Path(__file__).parents[1]
+
 settings.register_profile(
     "quick",
     max_examples=60,
@@ -43,6 +50,13 @@ def cache_dir(tmp_path_factory):
         patch.setenv("TRANSFORMERS_CACHE", str(folder))
         patch.setenv("SPARKINFER_LOCAL_DIR", str(tmp_path_factory.mktemp("node")))
         yield folder
+
+
+@pytest.fixture(autouse=True)
+def _quick_garbage_collection():
+    """Closing a model collects garbage. That takes a third of a second if it must look through torch's own objects."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -98,12 +112,13 @@ def start_spark(tmp_path_factory):
         "spark.ui.showConsoleProgress": "false",
         "spark.sql.shuffle.partitions": "2",
         "spark.sql.warehouse.dir": str(tmp_path_factory.mktemp("warehouse")),
-        "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1",
     }
     running = {}
 
-    def start(master, **conf):
+    def start(master="local[1]", **conf):
         if master not in running:
+            if master == "local[1]":
+                conf |= {"spark.python.daemon.module": "tests.worker_daemon", "spark.executorEnv.PYTHONPATH": str(ROOT)}
             while running:
                 running.popitem()[1].stop()
             # Settings given at the JVM's launch would stay for every later session.
@@ -119,7 +134,7 @@ def start_spark(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def spark(start_spark):
-    return start_spark("local[1]")
+    return start_spark()
 
 
 @pytest.fixture(scope="session")
@@ -129,7 +144,8 @@ def tracking(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("mlflow")
     mlflow.set_tracking_uri(f"sqlite:///{folder}/mlflow.db")
-    return mlflow.get_tracking_uri(), mlflow.create_experiment("tests", str(folder / "artifacts"))
+    with chdir(folder):  # MLflow makes a folder, mlruns, wherever it first opens a store.
+        return mlflow.get_tracking_uri(), mlflow.create_experiment("tests", str(folder / "artifacts"))
 
 
 @pytest.fixture(scope="module")

@@ -52,7 +52,6 @@ def spark(start_spark, node):
             "spark.task.resource.gpu.amount": "1",
             "spark.executor.cores": "4",
             "spark.executor.instances": "2",
-            "spark.executor.extraJavaOptions": "-XX:TieredStopAtLevel=1",
             "spark.scheduler.minRegisteredResourcesRatio": "1",
             "spark.cores.max": "8",
             "spark.executorEnv.PYTHONPATH": str(double.FOLDER),
@@ -62,7 +61,7 @@ def spark(start_spark, node):
         },
     )
     yield session
-    start_spark("local[1]")
+    start_spark()
 
 
 @pytest.fixture(scope="module")

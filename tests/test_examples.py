@@ -29,12 +29,9 @@ from tests.tiny import SENTENCES
 ROOT = Path(__file__).parents[1]
 CONF, EXAMPLES = ROOT / "conf", ROOT / "examples"
 TEXTS = [text for text in SENTENCES if len(text) < 46]
-QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 SETTINGS = {
     "spark.ui.enabled": "false",
     "spark.sql.shuffle.partitions": 2,
-    "spark.driver.extraJavaOptions": QUICK_JVM,
-    "spark.executor.extraJavaOptions": QUICK_JVM,
 }
 PATIENCE = 300
 

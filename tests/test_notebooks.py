@@ -100,6 +100,7 @@ def store(tmp_path, monkeypatch):
     uri = f"sqlite:///{tmp_path}/mlflow.db"
     monkeypatch.setattr(sys, "path", list(sys.path))  # Loading a model adds its code.
     mlflow.set_tracking_uri(uri)
+    monkeypatch.chdir(tmp_path)  # MLflow makes a folder, mlruns, wherever it first opens a store.
     mlflow.set_experiment(experiment_id=mlflow.create_experiment("notebook", str(tmp_path / "artifacts")))
     yield uri
     mlflow.set_registry_uri(None)

@@ -29,7 +29,6 @@ def test_a_killed_job_resumes_with_each_row_exactly_once(spark, translate, maria
         (source / f"{file}.jsonl").write_text("\n".join(rows))
         os.utime(source / f"{file}.jsonl", (1e9, 1e9 + file * 1e7))  # Months apart.
     arguments = [source, "-o", out, "--checkpoint", checkpoint]
-    quick = ["--conf=spark.ui.enabled=false", "--conf=spark.driver.extraJavaOptions=-XX:TieredStopAtLevel=1"]
     line = [
         sys.executable,
         "-m",
@@ -39,8 +38,9 @@ def test_a_killed_job_resumes_with_each_row_exactly_once(spark, translate, maria
         "-m",
         marian,
         "--master=local[1]",
+        "--conf=spark.ui.enabled=false",
     ]
-    with subprocess.Popen([*line, *quick]) as job:
+    with subprocess.Popen(line) as job:
         # The second step has begun to write.
         while not ((checkpoint / "stream/commits/0").exists() and len(list(out.glob("part-*"))) > 3):
             assert job.poll() is None

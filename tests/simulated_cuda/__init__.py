@@ -5,7 +5,6 @@ before it has arrived, waiting inside a capture, and counting on a CUDA graph to
 speed, or of the real kernels.
 """
 
-import gc
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest.mock import create_autospec
@@ -59,14 +58,12 @@ def installed(capability=A100, memory=16 << 30):
         # torch.cuda.graph stays the real one, and needs these.
         patch.setattr(torch.cuda.graph, "default_capture_stream", torch.cuda.Stream())
         patch.setattr(torch._C, "_host_emptyCache", nullcontext, raising=False)
-        gc.freeze()  # Closing a backend collects garbage, which would otherwise take most of a test's time.
         _forget_the_hardware()
         try:
             with machine:
                 yield machine
         finally:
             _forget_the_hardware()
-            gc.unfreeze()
 
 
 def _forget_the_hardware():

@@ -4,7 +4,6 @@ import os
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
@@ -17,7 +16,8 @@ from sparkinfer.backends.onnx.prepare import ENGINE_FILE, is_onnx
 from sparkinfer.backends.tensorrt import encoder as tensorrt
 from sparkinfer.backends.tensorrt.backend import TensorRT
 from sparkinfer.backends.tensorrt.cuda import Gpu
-from sparkinfer.backends.tensorrt.tensors import ShapeRange
+from sparkinfer.backends.tensorrt.profiles import ShapeRange
+from sparkinfer.backends.tensorrt.text_profiles import text_profiles
 from sparkinfer.errors import DeviceError, EngineError, OptionError
 from sparkinfer.logs import log
 from sparkinfer.models.filesystem import as_path, node_folder
@@ -43,8 +43,8 @@ def build_engine(
         options: `precision`, `max_length` and `device` shape the engine. The others find the model.
     """
     check_keywords(options, CommonOptions)
-    gpu = options["device"] if isinstance(options.get("device"), int) else 0
-    assert isinstance(gpu, int)
+    device = options.get("device")
+    gpu = device if isinstance(device, int) else 0
     setup = None
     if isinstance(model, str | os.PathLike) and is_onnx(model):
         if options.get("precision", "auto") != "auto":
@@ -54,17 +54,14 @@ def build_engine(
             raise EngineError(f"There is no ONNX file at {source}. Check the path.")
     else:
         job = plan_own_task(model, {**options, "backend": "tensorrt"})
-        setup = job.setup(job.task(), Placement(gpu))
-        setup = replace(setup, precision=TensorRT.precision(setup.precision))
+        setup = TensorRT.with_precision(job.setup(job.task(), Placement(gpu)))
         source, window = setup.files["onnx"] / MODEL_FILE, job.task().window
-    profiles = [{name: ShapeRange(*map(tuple, s)) for name, s in shapes.items()}] if shapes else None
+    profiles = [{name: ShapeRange(*map(tuple, bounds)) for name, bounds in shapes.items()}] if shapes else None
     with tempfile.TemporaryDirectory(dir=node_folder()) as folder:
         built = Path(folder, ENGINE_FILE)
-        built.write_bytes(tensorrt.build_for(gpu, source, profiles or tensorrt.text_profiles(source, window)))
+        built.write_bytes(tensorrt.build_for(gpu, source, profiles or text_profiles(source, window)))
         if setup and _has_gpu(gpu):
-            backend = tensorrt.TensorRTEncoder(setup, built)
-            backend.check()
-            backend.close()
+            tensorrt.check_engine(setup, built)
         install(built, as_path(path))
     return as_path(path)
 
@@ -74,8 +71,9 @@ def export_onnx(model: ModelName, path: str | os.PathLike[str], **options: Unpac
 
     An earlier export at `path` is replaced, and any other file is refused.
     """
-    precision = Onnx.precision(options.get("precision", "auto"))
-    job = plan_own_task(model, {**options, "backend": "tensorrt", "precision": precision})
+    if options.get("precision", "auto") in ("auto", "fast"):
+        options["precision"] = Onnx.default_precision
+    job = plan_own_task(model, {**options, "backend": "tensorrt"})  # Which, unlike ONNX Runtime, takes bfloat16.
     install(job.files["onnx"].local() / MODEL_FILE, as_path(path))
     return as_path(path)
 
@@ -89,8 +87,10 @@ def install(made: Path, target: Path, replace_target: bool = False) -> list[Path
     target = target.resolve()
     names = {file: target.name if file == made else file.name for file in made.parent.iterdir()}
     names.pop(made.with_name(MANIFEST), None)
-    ours = (_earlier_files(target, made) or [target.name] * replace_target) if target.is_file() else []
-    with deletion.replacing(target.parent, ours) as new:
+    replaced = []
+    if target.is_file():
+        replaced = _earlier_files(target, made) or ([target.name] if replace_target else [])
+    with deletion.replacing(target.parent, replaced) as new:
         for file, name in names.items():
             shutil.copyfile(file, new / name)
     return [target.with_name(name) for name in names.values()]

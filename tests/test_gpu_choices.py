@@ -117,7 +117,13 @@ def test_a_torch_without_cuda_is_a_clear_error(encoder, monkeypatch):
 
 def test_onnx_runtime_may_not_take_the_cpu_in_silence(encoder, monkeypatch):
     runtimes.give_onnxruntime_a_gpu(monkeypatch, starts=False)
-    with pytest.raises(DeviceError, match="ONNX Runtime"):
+    with pytest.raises(DeviceError, match="has its GPU build, but cannot start CUDA: the CUDA or cuDNN libraries"):
+        load(Classification, encoder("bert", "sequence"), {"backend": "onnx"})
+
+
+def test_onnx_runtimes_cpu_build_is_named_as_the_cause(encoder, monkeypatch):
+    monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["CPUExecutionProvider"])
+    with pytest.raises(DeviceError, match="The `onnxruntime` package runs only on a CPU"):
         load(Classification, encoder("bert", "sequence"), {"backend": "onnx"})
 
 

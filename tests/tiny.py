@@ -43,6 +43,7 @@ _TOKENIZER_OF = {
     **dict.fromkeys(("qwen2", "qwen3", "mistral", "bart", "modernbert", "mpnet"), "bytes"),
     "xlm-roberta": "pieces",
     "camembert": "pieces",
+    **dict.fromkeys(("gemma2", "gemma3_text"), "pieces"),
 }
 _GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
 _AS_PUBLISHED = {

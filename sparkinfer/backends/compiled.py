@@ -1,8 +1,9 @@
 """Runs an encoder that is a compiled graph of padded inputs: our own export, or one that the user brings."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
 
 import numpy as np
@@ -30,11 +31,13 @@ _ROLES = {
 }
 _USER_TOLERANCE = 0.1
 """Wide enough for a graph that the user has quantized."""
+_LONGEST_SAMPLE = 128
+"""Profiles that take more tokens than this share one sample, and one run of the source model."""
 
 
 class CompiledEncoder(LoadedModel[Sequences]):
-    def __init__(self, setup: Setup, inputs: Sequence[str], widths: Sequence[tuple[int, int]]) -> None:
-        """`widths` are the ranges of sequence lengths that the graph takes."""
+    def __init__(self, setup: Setup, inputs: Sequence[str], widths: Sequence[range]) -> None:
+        """`widths` gives, for each of the graph's profiles, the sequence lengths that it takes."""
         self._setup, self._spec = setup, setup.model.spec
         assert setup.built_for is not None
         self._request = setup.built_for
@@ -47,9 +50,12 @@ class CompiledEncoder(LoadedModel[Sequences]):
         self._roles = dict(zip(inputs, roles, strict=True))
         self._masked = "attention_mask" in roles
         self._widths = widths
-        self.max_length = max(high for _, high in widths)
+        self.max_length = max(lengths[-1] for lengths in widths)
         self._read: _Reader = lambda outputs, _: outputs[OUTPUT]
-        if not self._masked and any(low > self._spec.tokenizer.single.size + 1 for low, _ in widths):
+        self._knows_output = False
+        shortest_text = self._spec.tokenizer.single.size + 1
+        just_below = [lengths[0] - 1 for lengths in widths if lengths[0] > shortest_text]
+        if not self._masked and any(self._width(length, None) > length for length in just_below):
             warn_once(
                 ("unmasked", setup.files[USER_FILE]),
                 "The engine has no attention_mask, so it reads its padding as text, and its answers for short "
@@ -57,59 +63,80 @@ class CompiledEncoder(LoadedModel[Sequences]):
             )
 
     @abstractmethod
-    def submit(self, feeds: Arrays) -> Callable[[], Arrays]: ...
+    def submit(self, feeds: Arrays, profile: int | None) -> Callable[[], Arrays]:
+        """Begins a run on that profile or, given None, on the one that suits it best."""
 
-    def width(self, length: int) -> int:
-        """The narrowest input that holds `length` tokens."""
-        return min(max(low, length) for low, high in self._widths if high >= length)
+    def width_step(self, rows: int) -> int:
+        """A batch of this many rows is padded to a multiple of this length."""
+        return 1
 
     def start(self, batch: Sequences, request: Request) -> Callable[[], Array]:
-        return partial(self._begin(batch), self._read)
+        return partial(self._begin(batch, None), self._read)
 
     def check(self) -> None:
-        """Refuses a graph that does not answer as the model does, and finds which output is the model's."""
-        assert self.max_length is not None
-        window = min(self.max_length, self._spec.window)
+        """Refuses a graph that does not answer as the model does, and finds which output is the model's.
+
+        Each profile has kernels of its own, so each is checked.
+        """
+        reference = cache(self._sample)
+        for profile, lengths in enumerate(self._widths):
+            if lengths[-1] <= self._spec.tokenizer.single.size:
+                continue  # No text fits it, so it is never used.
+            window = min(lengths[-1], self._spec.window, _LONGEST_SAMPLE)
+            batch, expected = reference(window, 0 if self._masked else lengths[0])
+            self._check_profile(profile, batch, expected)
+
+    def _sample(self, window: int, least_length: int) -> tuple[Sequences, Array]:
+        """Sample text, with padding read as text up to `least_length`, and the model's outputs for it."""
         batch = probe.probe_batch(self._setup.model, window, pair="token_type_ids" in self._roles.values())
-        batch = batch if self._masked else self._with_padding_as_text(batch)
-        expected = reference_outputs(self._setup, batch, self._request)
-        readers = self._readers(self.submit(self._feeds(batch.take(np.array([0])))[0])())
-        collect = self._begin(batch)
+        if batch.lengths.min() < least_length:
+            batch = Sequences.of([ids + [self._spec.pad_id] * (least_length - len(ids)) for ids in batch.tolist()])
+        return batch, reference_outputs(self._setup, batch, self._request)
+
+    def _check_profile(self, profile: int, batch: Sequences, expected: Array) -> None:
+        collect = self._begin(batch, profile)
+        readers = [self._read]
+        if not self._knows_output:
+            feeds, _ = self._feeds(batch.take(np.array([0])), profile)
+            readers = self._readers(self.submit(feeds, profile)())
         distances = [probe.distance(collect(reader), expected) for reader in readers]
         nearest = min(distances, default=float("inf"))
         if nearest > probe.TOLERANCES.get(self.precision, _USER_TOLERANCE):
-            found = (
-                f"are {nearest:.0%} away from" if np.isfinite(nearest) else "are not finite, or differ in shape from"
-            )
-            fix = (
-                "Pass the model that the engine was built from, or build the engine again."
-                if USER_FILE in self._setup.files
-                else "Pass precision='float32', or backend='auto'."
-            )
-            raise EngineError(f"On sample text, the {self.backend} engine's outputs {found} the model's. {fix}")
-        self._read = readers[distances.index(nearest)]
+            raise self._mismatch(profile, nearest)
+        self._read, self._knows_output = readers[distances.index(nearest)], True
 
-    def _begin(self, batch: Sequences) -> Callable[[_Reader], Array]:
+    def _mismatch(self, profile: int, distance: float) -> EngineError:
+        where = f" in profile {profile}" if len(self._widths) > 1 else ""
+        found = "are not finite, or differ in shape from"
+        if np.isfinite(distance):
+            found = f"are {100 * distance:.3g}% away from"
+        fix = "Pass precision='float32', or backend='auto'."
+        if USER_FILE in self._setup.files:
+            fix = "Pass the model that the engine was built from, or build the engine again."
+        return EngineError(f"On sample text, the {self.backend} engine's outputs{where} {found} the model's. {fix}")
+
+    def _begin(self, batch: Sequences, profile: int | None) -> Callable[[_Reader], Array]:
         parts = [batch]
         if not self._masked:
             # Such a graph gets no more padding than it must, so that a row does not depend on its neighbours.
-            runs = groupby(range(len(batch)), lambda row: self.width(int(batch.lengths[row])))
+            runs = groupby(range(len(batch)), lambda row: self._width(int(batch.lengths[row]), profile))
             parts = [batch.take(np.array(list(rows))) for _, rows in runs]
-        begun = [(self.submit(feeds), mask) for feeds, mask in map(self._feeds, parts)]
-        finished: list[Arrays] = []
+        begun = []
+        for part in parts:
+            feeds, mask = self._feeds(part, profile)
+            begun.append((cache(self.submit(feeds, profile)), mask))
 
         def collect(read: _Reader) -> Array:
-            finished[:] = finished or [wait() for wait, _ in begun]
-            outputs = [(read(arrays, mask), mask) for arrays, (_, mask) in zip(finished, begun, strict=True)]
+            outputs = [(read(wait(), mask), mask) for wait, mask in begun]
             rows = [values[mask == 1] if self._spec.per_token else values for values, mask in outputs]
             return np.concatenate(rows, dtype=np.float32)
 
         return collect
 
-    def _feeds(self, batch: Sequences) -> tuple[Arrays, Array]:
-        inputs = batch.padded(
-            self._spec.pad_id, self.padded_width(batch) if self._masked else self.width(batch.lengths.max())
-        )
+    def _feeds(self, batch: Sequences, profile: int | None) -> tuple[Arrays, Array]:
+        """The graph's inputs, and the mask, which it may not take."""
+        step = self.width_step(len(batch)) if self._masked else 1
+        inputs = batch.padded(self._spec.pad_id, self._width(int(batch.lengths.max()), profile, step))
         if "token_type_ids" not in inputs:
             inputs["token_type_ids"] = np.zeros_like(inputs["input_ids"])
         elif "token_type_ids" not in self._roles.values() and inputs["token_type_ids"].any():
@@ -118,12 +145,11 @@ class CompiledEncoder(LoadedModel[Sequences]):
             )
         return {name: inputs[role] for name, role in self._roles.items()}, inputs["attention_mask"]
 
-    def padded_width(self, batch: Sequences) -> int:
-        return self.width(int(batch.lengths.max()))
-
-    def _with_padding_as_text(self, batch: Sequences) -> Sequences:
-        rows = [ids + [self._spec.pad_id] * (self.width(len(ids)) - len(ids)) for ids in batch.tolist()]
-        return Sequences.of(rows)
+    def _width(self, length: int, profile: int | None, step: int = 1) -> int:
+        """The narrowest input that holds `length` tokens, rounded up to `step` as far as the graph allows."""
+        allowed = self._widths if profile is None else [self._widths[profile]]
+        wanted = min(math.ceil(length / step) * step, max(lengths[-1] for lengths in allowed))
+        return min(max(lengths[0], wanted) for lengths in allowed if lengths[-1] >= wanted)
 
     def _readers(self, outputs: Arrays) -> list[_Reader]:
         """The ways in which these outputs could be the model's."""
@@ -136,7 +162,7 @@ class CompiledEncoder(LoadedModel[Sequences]):
         readers = [named(name) for name, values in outputs.items() if values.ndim == 2 + self._spec.per_token]
         if self._spec.output is Output.VECTOR:
             width = self._spec.config.get("hidden_size") or self._spec.config.get("dim")
-            readers += [self._pooling(name) for name, v in outputs.items() if v.ndim == 3 and v.shape[2] == width]
+            readers += [self._pooling(name) for name, values in outputs.items() if values.shape[2:] == (width,)]
         return readers
 
     def _pooling(self, name: str) -> _Reader:

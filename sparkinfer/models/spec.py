@@ -135,6 +135,11 @@ class ModelSpec:
         return self.output is Output.GENERATED_TOKENS and not self.config.get("is_encoder_decoder")
 
     @property
+    def overflows_float16(self) -> bool:
+        """Gemma's activations outgrow float16 on many texts, though not on every probe."""
+        return "gemma" in self.config.get("model_type", "")
+
+    @property
     def per_token(self) -> bool:
         return self.output is not None and self.output.per_token
 

@@ -2,6 +2,7 @@
 
 import ctypes
 from types import SimpleNamespace
+from unittest.mock import create_autospec
 
 _CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 
@@ -37,13 +38,19 @@ def give_ctranslate2_a_gpu(monkeypatch):
 
 
 def give_onnxruntime_a_gpu(monkeypatch, starts=True):
-    """If the provider does not start, as without cuDNN, a session silently takes the CPU."""
+    """If the provider does not start, as without cuDNN, a session silently takes the CPU.
+
+    Nor does it start until pip's CUDA libraries have been preloaded.
+    """
     import onnxruntime
+
+    preload = create_autospec(onnxruntime.preload_dlls)
 
     class Session(onnxruntime.InferenceSession):
         def __init__(self, file, options=None, providers=(_CPU,), provider_options=({},)):
             super().__init__(file, options, [_CPU])
-            self._asked = dict(zip(providers, provider_options, strict=True)) if starts else {_CPU: {}}
+            asked = dict(zip(providers, provider_options, strict=True))
+            self._asked = asked if starts and preload.called else {_CPU: {}}
 
         def get_providers(self):
             return list(self._asked)
@@ -52,4 +59,5 @@ def give_onnxruntime_a_gpu(monkeypatch, starts=True):
             return {name: {key: str(value) for key, value in asked.items()} for name, asked in self._asked.items()}
 
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [_CUDA, _CPU])
+    monkeypatch.setattr(onnxruntime, "preload_dlls", preload)
     monkeypatch.setattr(onnxruntime, "InferenceSession", Session)

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 
 from sparkinfer.backends.tensorrt.builder import build
-from sparkinfer.backends.tensorrt.tensors import ShapeRange
+from sparkinfer.backends.tensorrt.profiles import ShapeRange
 
 TABLE = np.random.default_rng(0).normal(size=(50, 16)).astype(np.float32)
 HEAD = np.random.default_rng(1).normal(size=(16, 3)).astype(np.float32)

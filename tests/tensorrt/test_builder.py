@@ -6,7 +6,7 @@ import pytest
 from sparkinfer import build_engine
 from sparkinfer.backends.tensorrt import library
 from sparkinfer.backends.tensorrt.builder import build
-from sparkinfer.backends.tensorrt.tensors import ShapeRange
+from sparkinfer.backends.tensorrt.profiles import ShapeRange
 from sparkinfer.errors import EngineError
 from tests.tensorrt.graphs import WIDE, encoder, profile, save
 
@@ -128,6 +128,6 @@ def test_our_exports_build_with_profiles_that_cover_the_runners_batches(
     assert_is_engine(build_engine(model, tmp_path / "m.trt", precision=precision).read_bytes())
     names = ["input_ids", "attention_mask", *["token_type_ids"] * (family == "bert")]
     assert built["inputs"] == [(name, np.int64, (-1, -1)) for name in names]
-    ranges = [((1, 1), (1, 32), (8, 64)), ((1, 1), (512, 32), (512, 64))]
+    ranges = [((1, 1), (1, 32), (8, 64)), ((1, 1), (1024, 16), (1024, 32)), ((1, 33), (512, 48), (512, 64))]
     assert built["profiles"] == [dict.fromkeys(names, limits) for limits in ranges]
     assert built["strongly_typed"]

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from sparkinfer.backends.tensorrt import cuda, plan
+from sparkinfer.backends.tensorrt import cuda, native
 from sparkinfer.backends.tensorrt.engine import Engine
 from sparkinfer.errors import EngineError
 from tests.tensorrt import double
@@ -26,7 +26,7 @@ def test_a_missing_wait_gives_wrong_data(path, monkeypatch):
 
 
 def test_an_unaligned_address_is_refused(path, monkeypatch):
-    monkeypatch.setattr(plan, "_ALIGNMENT", 8)
+    monkeypatch.setattr(native, "_ALIGNMENT", 8)
     with pytest.raises(EngineError, match="aligned to 256"):
         Engine(path, 0).start(batch(2, 4))
 

@@ -5,9 +5,9 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from sparkinfer.backends.tensorrt import cuda, executor, staging
+from sparkinfer.backends.tensorrt import cuda, launcher, staging
 from sparkinfer.backends.tensorrt.engine import Engine
-from sparkinfer.backends.tensorrt.tensors import ShapeRange
+from sparkinfer.backends.tensorrt.profiles import ShapeRange
 from sparkinfer.errors import DeviceError, EngineError
 from sparkinfer.tensors import TensorSpec
 from tests.tensorrt.graphs import WIDE, assert_encodes, batch, encoder, engine_file, profile, save
@@ -41,20 +41,19 @@ def launches(monkeypatch):
 @pytest.fixture
 def runs(monkeypatch):
     """The profile and the feeds of each run."""
-    seen, start = [], executor.Executor.start
+    seen, start = [], launcher.Launcher.start
 
     def spy(self, index, feeds):
         seen.append((index, feeds))
         return start(self, index, feeds)
 
-    monkeypatch.setattr(executor.Executor, "start", spy)
+    monkeypatch.setattr(launcher.Launcher, "start", spy)
     return seen
 
 
-def test_a_gpu_tells_its_model_and_free_memory():
+def test_a_gpu_tells_its_model():
     gpu = cuda.Gpu(0)
     assert gpu.name().isprintable() and gpu.name()
-    assert gpu.free_memory() > 1 << 20
 
 
 def test_an_engine_describes_its_tensors_and_profiles(engine):
@@ -177,7 +176,7 @@ def test_bad_feeds_are_refused_and_the_engine_goes_on(engine, feeds, message):
 
 
 def test_small_shapes_that_recur_replay_graphs_between_other_work(engine, launches):
-    for seed in range(executor.RUNS_BEFORE_GRAPH + 4):
+    for seed in range(launcher.RUNS_BEFORE_GRAPH + 4):
         check(engine, 1, 8, seed)
         check(engine, 1, 16, seed)
         check(engine, 2, 20 + seed)
@@ -185,8 +184,8 @@ def test_small_shapes_that_recur_replay_graphs_between_other_work(engine, launch
 
 
 def test_graphs_are_few_and_only_for_small_shapes(engine, launches, monkeypatch):
-    monkeypatch.setattr(executor, "MAX_GRAPHS", 2)
-    monkeypatch.setattr(executor, "MAX_GRAPH_ELEMENTS", 100)
+    monkeypatch.setattr(launcher, "MAX_GRAPHS", 2)
+    monkeypatch.setattr(launcher, "MAX_GRAPH_ELEMENTS", 100)
     for seed in range(5):
         check(engine, 8, 64, seed)
     assert not launches
@@ -204,7 +203,7 @@ def test_a_capture_that_breaks_leaves_the_engine_working(engine, launches, monke
 
         return cuda.Graph(stream, enqueue_and_fail)
 
-    monkeypatch.setattr(executor, "Graph", break_capture)
+    monkeypatch.setattr(launcher, "Graph", break_capture)
     for seed in range(6):
         check(engine, 1, 8, seed)
     assert not launches

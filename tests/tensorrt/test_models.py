@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from sparkinfer import DeviceError, EngineError, OptionError, RowError, build_engine
+from sparkinfer import DeviceError, EngineError, OptionError, RowError, build_engine, export_onnx
 from sparkinfer.backends.tensorrt import builder
 from sparkinfer.backends.tensorrt.engine import Engine
+from sparkinfer.backends.tensorrt.launcher import Launcher
+from sparkinfer.backends.tensorrt.profiles import ShapeRange, split
+from sparkinfer.backends.tensorrt.text_profiles import BATCH_TOKENS, length_bands
 from sparkinfer.runner.loaded import unload_all
 from sparkinfer.tasks.classification import Classification
 from sparkinfer.tasks.embedding import Embedding
@@ -63,6 +66,30 @@ def test_an_engine_built_ahead_of_time_runs(gpu, encoder, tmp_path):
     assert_same_entities(ours, run(Ner, model, TEXTS, options={"max_length": 24}))
 
 
+@pytest.mark.parametrize("window", [16, 33, 384, 512, 8192])
+def test_a_full_batch_of_any_length_takes_two_runs_at_most(window):
+    profiles = {index: {"ids": band} for index, band in enumerate(length_bands(window))}
+    for length in range(16, window + 1):
+        rows = BATCH_TOKENS // length
+        assert len(split(profiles, {"ids": (rows, length)}, ["ids"])) <= 2
+    assert all(np.prod(band.max) <= BATCH_TOKENS for band in length_bands(window))
+
+
+def test_an_engine_with_the_overlapping_profiles_of_earlier_releases_runs(gpu, encoder, tmp_path):
+    model = encoder("distilbert", "token")
+    ranges = [ShapeRange((1, 1), (1, 32), (8, 64)), ShapeRange((1, 1), (512, 32), (512, 64))]
+    profiles = [dict.fromkeys(("input_ids", "attention_mask"), limits) for limits in ranges]
+    (tmp_path / "x.trt").write_bytes(builder.build(export_onnx(model, tmp_path / "x.onnx"), profiles))
+    assert_same_entities(run(Ner, model, TEXTS, options={"engine": tmp_path / "x.trt"}), run(Ner, model, TEXTS))
+
+
+def test_an_onnx_file_without_a_mask_gets_no_padding_between_our_profiles(gpu, encoder, tmp_path, caplog):
+    model = encoder("distilbert", "sequence")
+    options = {"backend": "tensorrt", "engine": users_onnx(tmp_path, model, "sequence", ["input_ids"])}
+    assert_same_labels(run(Classification, model, TEXTS, options=options), run(Classification, model, TEXTS))
+    assert "reads its padding" not in caplog.text
+
+
 def test_a_fixed_shape_int32_engine_sets_the_window(gpu, encoder, tmp_path):
     model = encoder("distilbert", "sequence")
     file = users_onnx(tmp_path, model, "sequence", shape=(4, 16), dtype=torch.int32)
@@ -109,15 +136,29 @@ class TestFaults:
         assert_same_labels(run(Classification, model, TEXTS, options=FLOAT32), run(Classification, model, TEXTS))
         assert len(builds) == 2
 
+    @pytest.mark.parametrize("faulty", range(3))
+    def test_every_profile_is_checked(self, gpu, encoder, monkeypatch, tmp_path, faulty):
+        model, start = encoder("bert", "sequence"), Launcher.start
+        engine = build_engine(model, tmp_path / "x.trt")
+
+        def wrong_on_one_profile(launcher, profile, feeds):
+            wait = start(launcher, profile, feeds)
+            return lambda: {name: -values if profile == faulty else values for name, values in wait().items()}
+
+        monkeypatch.setattr(Launcher, "start", wrong_on_one_profile)
+        for options in ({"backend": "tensorrt"}, {"engine": engine}):
+            with pytest.raises(EngineError, match=f"in profile {faulty} are 200% away"):
+                run(Classification, model, TEXTS, options=options)
+
     def test_rows_that_overflow_are_redone_or_refused(self, gpu, encoder, monkeypatch, tmp_path):
         model, start = encoder("bert", "sequence"), Engine.start
         own, brought = ({"backend": "tensorrt"}, {"engine": build_engine(model, tmp_path / "x.trt")})
         for options in (own, brought):
             run(Classification, model, TEXTS, options=options)
 
-        def overflowing(engine, feeds):
+        def overflowing(engine, feeds, profile):
             long = feeds["attention_mask"].sum(axis=1, keepdims=True) > 20
-            return lambda: {k: np.where(long, np.nan, v) for k, v in start(engine, feeds)().items()}
+            return lambda: {k: np.where(long, np.nan, v) for k, v in start(engine, feeds, profile)().items()}
 
         monkeypatch.setattr(Engine, "start", overflowing)
         redone = run(Classification, model, TEXTS, options=own)

@@ -26,16 +26,18 @@ class FromOnnx(Backend):
             if options.precision != "auto":
                 raise OptionError("An engine has the precision that it was built with. Leave precision out.")
             return {USER_FILE: prepare.user_engine(options.engine, order.cache)}
-        setup = Setup(order.model, self.precision(options.precision), built_for=order.request)
+        setup = self.with_precision(Setup(order.model, options.precision, built_for=order.request))
         return {"onnx": prepare.exported(setup, order.model_key, order.cache)}
 
     def float32_fallback(self, setup: Setup) -> tuple[Backend, Setup]:
         return exact_backend(setup)
 
     @classmethod
-    def precision(cls, asked: Precision) -> Precision:
-        """An export's precision is fixed on the driver, which does not know the workers' hardware."""
-        return cls.default_precision if asked in ("auto", "fast") else asked
+    def with_precision(cls, setup: Setup) -> Setup:
+        """An export's precision is fixed on the driver, which cannot tell whether the workers have bfloat16."""
+        if setup.precision not in ("auto", "fast"):
+            return setup
+        return replace(setup, precision="float32" if setup.model.spec.overflows_float16 else cls.default_precision)
 
 
 class Onnx(FromOnnx):
@@ -52,4 +54,4 @@ class Onnx(FromOnnx):
         return super().prepare(order)
 
     def load(self, setup: Setup) -> LoadedModel[Any]:
-        return OnnxEncoder(replace(setup, precision=self.precision(setup.precision)))
+        return OnnxEncoder(self.with_precision(setup))

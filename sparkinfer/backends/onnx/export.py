@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ import torch
 from sparkinfer.backends.base import Setup
 from sparkinfer.backends.compiled import OUTPUT
 from sparkinfer.backends.onnx.encoder import MODEL_FILE, OnnxEncoder
+from sparkinfer.backends.onnx.tracing import example_length, traceable
 from sparkinfer.backends.pooling import skipped_tokens
 from sparkinfer.backends.probe import probe_batch
 from sparkinfer.backends.transformers.encoder import PaddedNetwork
@@ -32,15 +34,19 @@ def export(setup: Setup, folder: Path) -> None:
 def _trace(setup: Setup, file: Path) -> None:
     spec = setup.model.spec
     assert setup.built_for is not None
-    network = PaddedNetwork(setup.model, getattr(torch, setup.precision), attn_implementation="eager").eval()
+    # Eager attention gives the plainest graph. But it caps Gemma 2's logits, which the default attention does not.
+    loading: dict[str, Any] = {} if spec.config.get("attn_logit_softcapping") else {"attn_implementation": "eager"}
+    network = PaddedNetwork(setup.model, getattr(torch, setup.precision), **loading).eval()
+    network.network.config.use_cache = False  # A cache has the example's size built in.
     network.skip = skipped_tokens(setup.built_for)
     rows = probe_batch(setup.model, 7, pair=False).take(np.arange(2))
     # With padding in the example, transformers cannot leave the mask out of the trace.
-    inputs = {name: torch.from_numpy(values) for name, values in rows.padded(spec.pad_id, 9).items()}
+    example = rows.padded(spec.pad_id, example_length(spec))
+    inputs = {name: torch.from_numpy(values) for name, values in example.items()}
     axes = {name: {0: "batch", 1: "length"} for name in inputs}
     axes[OUTPUT] = {0: "batch", 1: "length"} if spec.per_token else {0: "batch"}
     try:
-        with quiet(), torch.no_grad():
+        with quiet(), torch.no_grad(), traceable(spec):
             torch.onnx.export(
                 network,
                 tuple(inputs.values()),

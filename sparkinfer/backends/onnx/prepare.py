@@ -14,6 +14,8 @@ from sparkinfer.models.cache import Cache, Entry, key_of, stamp
 from sparkinfer.models.filesystem import as_path
 
 ENGINE_FILE = "model.trt"
+_EXPORT_FORMAT = 2
+"""Raised when the same model would export differently, so that a cached graph is not used."""
 
 
 def exported(setup: Setup, model_key: str, cache: Cache) -> Entry:
@@ -24,7 +26,8 @@ def exported(setup: Setup, model_key: str, cache: Cache) -> Entry:
         export(setup, folder)
 
     assert setup.built_for is not None
-    return cache.get(key_of(f"{model_key}-onnx", setup.built_for.settings, setup.precision, version("torch")), write)
+    key = key_of(f"{model_key}-onnx", _EXPORT_FORMAT, setup.built_for.settings, setup.precision, version("torch"))
+    return cache.get(key, write)
 
 
 def user_engine(name: str | os.PathLike[str], cache: Cache) -> Entry:

@@ -1,6 +1,5 @@
 """What TensorRT runs."""
 
-from dataclasses import replace
 from typing import Any
 
 from sparkinfer.backends.base import LoadedModel, Order, Setup
@@ -33,4 +32,4 @@ class TensorRT(FromOnnx):
 
         if setup.model is NO_MODEL:
             return TensorModel(setup.files[USER_FILE] / ENGINE_FILE, setup.placement.gpu or 0)
-        return encoder.load(replace(setup, precision=self.precision(setup.precision)))
+        return encoder.load(self.with_precision(setup))

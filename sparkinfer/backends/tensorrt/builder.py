@@ -9,7 +9,7 @@ from typing import Any
 from sparkinfer import deletion
 from sparkinfer.backends.tensorrt import library
 from sparkinfer.backends.tensorrt.cuda import Gpu
-from sparkinfer.backends.tensorrt.tensors import Profile, ShapeRange
+from sparkinfer.backends.tensorrt.profiles import Profile, ShapeRange
 from sparkinfer.errors import DeviceError, EngineError, OptionError
 from sparkinfer.tensors import Shape
 
@@ -71,7 +71,7 @@ def _configure_rtx(api: Any, config: Any, has_gpu: bool) -> None:
     # Without this the engine allocates as it runs, which a CUDA graph cannot record.
     config.set_flag(api.BuilderFlag.REQUIRE_USER_ALLOCATION)
     if has_gpu:
-        # The default targets are a list of RTX cards, which may not include this one.
+        # The default targets are a list of RTX GPUs, which may not include this one.
         config.num_compute_capabilities = 1
         config.set_compute_capability(api.ComputeCapability.CURRENT, 0)
 

@@ -43,11 +43,6 @@ class Gpu:
         """The model, such as "Tesla T4"."""
         return str(self.call("cudaGetDeviceProperties", self.index).name.split(b"\0")[0].decode())
 
-    def free_memory(self) -> int:
-        """The bytes that no process is using."""
-        self.select()
-        return int(self.call("cudaMemGetInfo"))
-
     def call(self, function: str, *arguments: Any) -> Any:
         """Call the CUDA runtime and give the first value that it returns, if any."""
         status, *values = getattr(self.api, function)(*arguments)

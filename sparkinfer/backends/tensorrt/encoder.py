@@ -10,15 +10,13 @@ from sparkinfer.backends.onnx.prepare import ENGINE_FILE
 from sparkinfer.backends.tensorrt import builder, library
 from sparkinfer.backends.tensorrt.cuda import Gpu
 from sparkinfer.backends.tensorrt.engine import Engine
-from sparkinfer.backends.tensorrt.tensors import Profile, ShapeRange
+from sparkinfer.backends.tensorrt.profiles import Profile
+from sparkinfer.backends.tensorrt.text_profiles import BATCH_TOKENS, length_bands, text_profiles
 from sparkinfer.errors import EngineError
 from sparkinfer.logs import log
 from sparkinfer.models.cache import Store, key_of
 from sparkinfer.models.filesystem import node_folder
-from sparkinfer.sequences import Sequences
 from sparkinfer.tensors import Arrays
-
-_BATCH_TOKENS = 32768
 
 
 class TensorRTEncoder(CompiledEncoder):
@@ -29,25 +27,25 @@ class TensorRTEncoder(CompiledEncoder):
         try:
             if any(len(tensor.shape) != 2 for tensor in engine.inputs):
                 raise EngineError("The engine's inputs are not batches of token ids. Run it with tensorrt_udf.")
-            ranges = [profile[engine.inputs[0].name] for profile in engine.profiles]
-            super().__init__(setup, [t.name for t in engine.inputs], [(r.min[1], r.max[1]) for r in ranges])
+            names = [tensor.name for tensor in engine.inputs]
+            widths = [range(profile[names[0]].min[1], profile[names[0]].max[1] + 1) for profile in engine.profiles]
+            super().__init__(setup, names, widths)
         except BaseException:
             engine.close()
             raise
         self.precision = "as built" if USER_FILE in setup.files else setup.precision
 
     def limits(self, request: Request) -> BatchLimits:
-        return BatchLimits(_BATCH_TOKENS, None if self._spec.ignores_padding else 1)
+        return BatchLimits(BATCH_TOKENS, None if self._spec.ignores_padding else 1)
 
-    def submit(self, feeds: Arrays) -> Callable[[], Arrays]:
-        return self._engine.start(feeds)
+    def submit(self, feeds: Arrays, profile: int | None) -> Callable[[], Arrays]:
+        return self._engine.start(feeds, profile)
 
-    def padded_width(self, batch: Sequences) -> int:
-        """Rounded up, so that the tensor cores' tiles are full and small shapes recur as CUDA graphs."""
-        assert self.max_length is not None
-        longest = int(batch.lengths.max())
-        step = 1 if not self._spec.ignores_padding else 8 if len(batch) > 8 else 32
-        return self.width(min(-(-longest // step) * step, self.max_length))
+    def width_step(self, rows: int) -> int:
+        """So that the tensor cores' tiles are full, and small shapes recur as CUDA graphs."""
+        if not self._spec.ignores_padding:
+            return 1
+        return 8 if rows > 8 else 32
 
     def check(self) -> None:
         try:
@@ -62,36 +60,18 @@ class TensorRTEncoder(CompiledEncoder):
 
 def load(setup: Setup) -> TensorRTEncoder:
     if USER_FILE not in setup.files:
-        return TensorRTEncoder(setup, _built(setup, setup.files["onnx"]))
+        return TensorRTEncoder(setup, _get_or_build(setup, setup.files["onnx"]))
     folder = setup.files[USER_FILE]
-    backend = TensorRTEncoder(setup, _built(setup, folder) if (folder / MODEL_FILE).exists() else folder / ENGINE_FILE)
-    backend.check()
-    return backend
+    is_onnx = (folder / MODEL_FILE).exists()
+    encoder = TensorRTEncoder(setup, _get_or_build(setup, folder) if is_onnx else folder / ENGINE_FILE)
+    encoder.check()
+    return encoder
 
 
-def text_profiles(onnx_file: Path, window: int) -> list[Profile]:
-    """One profile for single rows, and one for each band of lengths with as many rows as a batch can have."""
-    import onnx
-
-    graph = onnx.load(onnx_file, load_external_data=False).graph
-    weights = {tensor.name for tensor in graph.initializer}
-    shapes = {
-        tensor.name: [axis.dim_value if axis.dim_value > 0 else None for axis in tensor.type.tensor_type.shape.dim]
-        for tensor in graph.input
-        if tensor.name not in weights
-    }
-    varying = {name: shape for name, shape in shapes.items() if None in shape}
-    if any(len(shape) != 2 for shape in varying.values()):
-        raise EngineError(f"The inputs {varying} are not batches of token ids. Give build_engine their shapes.")
-    bands = [((1, min(32, window)), (8, min(128, window)))]
-    for length in sorted({min(64, window), window}):
-        rows = max(_BATCH_TOKENS // length, 1)
-        bands.append(((rows, max(length // 2, 1)), (rows, length)))
-    return [{name: _range(shape, (1, 1), *band) for name, shape in varying.items()} for band in bands]
-
-
-def _range(declared: Sequence[int | None], *bounds: tuple[int, int]) -> ShapeRange:
-    return ShapeRange(*(tuple(fixed or size for fixed, size in zip(declared, b, strict=True)) for b in bounds))
+def check_engine(setup: Setup, file: Path) -> None:
+    encoder = TensorRTEncoder(setup, file)
+    encoder.check()
+    encoder.close()
 
 
 def build_for(gpu: int, onnx_file: Path, profiles: Sequence[Profile]) -> bytes:
@@ -99,19 +79,18 @@ def build_for(gpu: int, onnx_file: Path, profiles: Sequence[Profile]) -> bytes:
     return builder.build(onnx_file, profiles, timing_cache=timings, gpu=gpu)
 
 
-def _built(setup: Setup, onnx_folder: Path) -> Path:
+def _get_or_build(setup: Setup, onnx_folder: Path) -> Path:
     """The engine for this export, TensorRT and model of GPU. A new one is kept only if it passes the check."""
     assert setup.built_for is not None
     gpu, window = setup.placement.gpu or 0, setup.built_for.window
     # The folder above an entry is named by its key, which covers the model and the precision.
-    key = key_of("tensorrt", onnx_folder.parent.name, window, _BATCH_TOKENS, library.load().version, Gpu(gpu).name())
+    export_key = onnx_folder.parent.name
+    key = key_of("tensorrt", export_key, length_bands(window), library.load().version, Gpu(gpu).name())
 
     def write(folder: Path) -> None:
         log.info("Building a TensorRT engine, which can take minutes. This node keeps it.")
         source = onnx_folder / MODEL_FILE
         (folder / ENGINE_FILE).write_bytes(build_for(gpu, source, text_profiles(source, window)))
-        backend = TensorRTEncoder(setup, folder / ENGINE_FILE)
-        backend.check()
-        backend.close()
+        check_engine(setup, folder / ENGINE_FILE)
 
     return Store.of_node().get(key, write) / ENGINE_FILE

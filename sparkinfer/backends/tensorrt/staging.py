@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from sparkinfer.backends.tensorrt.cuda import DeviceBuffer, Event, PinnedBuffer, Stream
-from sparkinfer.backends.tensorrt.plan import Layout
+from sparkinfer.backends.tensorrt.native import Layout
 from sparkinfer.errors import DeviceError
 from sparkinfer.tensors import Arrays
 

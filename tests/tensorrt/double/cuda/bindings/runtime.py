@@ -118,11 +118,6 @@ def cudaGetDeviceProperties(device: int):
     return SimpleNamespace(name=machine.gpu_name.encode())
 
 
-@_call(2)
-def cudaMemGetInfo():
-    return machine.free_bytes(), machine.memory_bytes
-
-
 @_call(1)
 def cudaMalloc(size: int):
     machine.require(size > 0, "An empty allocation has a null address")

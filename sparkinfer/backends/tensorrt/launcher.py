@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from sparkinfer.backends.tensorrt.cuda import DeviceBuffer, Graph
-from sparkinfer.backends.tensorrt.plan import Context, Layout, Plan
+from sparkinfer.backends.tensorrt.native import ExecutionContext, Layout, NativeEngine
 from sparkinfer.backends.tensorrt.staging import Staging, capacity
 from sparkinfer.errors import DeviceError, EngineError
 from sparkinfer.tensors import Arrays, Shape
@@ -29,14 +29,14 @@ class _Replay(NamedTuple):
     graph: Graph
 
 
-class Executor:
-    """Queues runs of one plan on its stream."""
+class Launcher:
+    """Queues runs of one engine on its stream."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._stream = plan.stream
-        self._staging = Staging(plan.stream)
-        self._contexts: dict[int, Context] = {}
+    def __init__(self, engine: NativeEngine) -> None:
+        self._engine = engine
+        self._stream = engine.stream
+        self._staging = Staging(engine.stream)
+        self._contexts: dict[int, ExecutionContext] = {}
         self._buffer: DeviceBuffer | None = None
         self._replays: dict[_Key, _Replay] = {}
         self._replay_resources = ExitStack()
@@ -46,7 +46,7 @@ class Executor:
     def reshape(self, profile: int, shapes: Mapping[str, Shape]) -> Layout:
         """Ready the profile's context for these shapes."""
         if profile not in self._contexts:
-            self._contexts[profile] = Context(self._plan, profile)
+            self._contexts[profile] = ExecutionContext(self._engine, profile)
         return self._contexts[profile].reshape(shapes)
 
     def start(self, profile: int, feeds: Arrays) -> Callable[[], Arrays]:
@@ -79,7 +79,7 @@ class Executor:
         return self._buffer
 
     def _suits_graph(self, profile: int, feeds: Arrays) -> bool:
-        fixed = all(limits.min == limits.max for limits in self._plan.profiles[profile].values())
+        fixed = all(limits.min == limits.max for limits in self._engine.profiles[profile].values())
         return fixed or all(array.size <= MAX_GRAPH_ELEMENTS for array in feeds.values())
 
     def _wants_graph(self, key: _Key) -> bool:
@@ -89,7 +89,7 @@ class Executor:
         # A graph freezes its context's state and every address, and changing either is undefined. So it
         # has a context and a buffer of its own, which nothing else reshapes or moves.
         with ExitStack() as resources:
-            context = Context(self._plan, key[0], one_shape=True)
+            context = ExecutionContext(self._engine, key[0], one_shape=True)
             resources.callback(context.close)
             layout = context.reshape(shapes)
             buffer = DeviceBuffer(self._stream.gpu, layout.size)

@@ -1,4 +1,4 @@
-"""Describes an engine's tensors, and fits arrays to their types and profiles."""
+"""An engine's ranges of shapes, and how arrays are cast, split and padded to fit them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ class ShapeRange(NamedTuple):
 Profile = Mapping[str, ShapeRange]
 
 
-class Piece(NamedTuple):
+class SubBatch(NamedTuple):
     """Rows `start` to `stop` of a batch, to be run on one profile as `rows` rows."""
 
     profile: int
@@ -35,7 +35,7 @@ class Piece(NamedTuple):
     stop: int
     rows: int
 
-    def of(self, array: Array) -> Array:
+    def take(self, array: Array) -> Array:
         # The padding repeats the last real row: a row of zeros would be fully masked, and give NaN.
         return array[np.minimum(np.arange(self.start, self.start + self.rows), self.stop - 1)]
 
@@ -62,11 +62,11 @@ def _cast(array: Array, tensor: TensorSpec) -> Array:
     )
 
 
-def tightest(profiles: Sequence[Profile], shapes: Mapping[str, Shape]) -> int | None:
+def tightest(profiles: Mapping[int, Profile], shapes: Mapping[str, Shape]) -> int | None:
     """The index of the smallest profile that holds the shapes as they are."""
     holding = [
         index
-        for index, profile in enumerate(profiles)
+        for index, profile in profiles.items()
         if all(profile[name].holds(shape) for name, shape in shapes.items())
     ]
     return min(holding, key=lambda index: _size(profiles[index]), default=None)
@@ -78,41 +78,46 @@ def _size(profile: Profile) -> tuple[int, int]:
     return sum(math.prod(shape) for shape in largest), sum(math.prod(shape[1:]) for shape in largest)
 
 
-def batched(inputs: Sequence[TensorSpec]) -> list[str]:
+def inputs_with_rows(inputs: Sequence[TensorSpec]) -> list[str]:
     """The inputs whose first axis counts rows."""
     varying = [tensor.name for tensor in inputs if tensor.shape[:1] == (-1,)]
     return varying or [tensor.name for tensor in inputs if tensor.shape]
 
 
-def split(profiles: Sequence[Profile], shapes: Mapping[str, Shape], names: Sequence[str]) -> list[Piece]:
-    """Cut and pad the first axis of the inputs `names` until every piece fits a profile."""
-    row_limits = {
-        index: (max(profile[name].min[0] for name in names), min(profile[name].max[0] for name in names))
-        for index, profile in enumerate(profiles)
-        if names and all(profile[name].holds(shape, int(name in names)) for name, shape in shapes.items())
-    }
-    row_limits = {index: (low, high) for index, (low, high) in row_limits.items() if high >= max(low, 1)}
-    counts = {shapes[name][0] for name in names} if row_limits else set()
+def split(profiles: Mapping[int, Profile], shapes: Mapping[str, Shape], names: Sequence[str]) -> list[SubBatch]:
+    """Cut and pad the first axis of the inputs `names` until every part fits a profile."""
+    allowed_rows = {index: rows for index, profile in profiles.items() if (rows := _row_range(profile, shapes, names))}
+    counts = {shapes[name][0] for name in names} if allowed_rows else set()
     if len(counts) != 1 or counts == {0}:
         raise _outside(profiles, shapes)
     (total,) = counts
-    most = max(high for _, high in row_limits.values())
-    pieces = []
+    most = max(rows[-1] for rows in allowed_rows.values())
+    sub_batches = []
     for start in range(0, total, most):
         wanted = min(most, total - start)
-        rows, _, index = min(
-            (max(low, wanted), _size(profiles[index]), index)
-            for index, (low, high) in row_limits.items()
-            if high >= wanted
+        # The least padding, and then the smallest profile.
+        padded_rows, _, index = min(
+            (max(rows[0], wanted), _size(profiles[index]), index)
+            for index, rows in allowed_rows.items()
+            if rows[-1] >= wanted
         )
-        pieces.append(Piece(index, start, start + wanted, rows))
-    return pieces
+        sub_batches.append(SubBatch(index, start, start + wanted, padded_rows))
+    return sub_batches
 
 
-def _outside(profiles: Sequence[Profile], shapes: Mapping[str, Shape]) -> EngineError:
+def _row_range(profile: Profile, shapes: Mapping[str, Shape], names: Sequence[str]) -> range:
+    """The numbers of rows that the profile takes. It is empty unless all the other axes fit."""
+    others_fit = all(profile[name].holds(shape, first_axis=int(name in names)) for name, shape in shapes.items())
+    if not (names and others_fit):
+        return range(0)
+    fewest = max(profile[name].min[0] for name in names)
+    return range(max(fewest, 1), min(profile[name].max[0] for name in names) + 1)
+
+
+def _outside(profiles: Mapping[int, Profile], shapes: Mapping[str, Shape]) -> EngineError:
     accepted = "; or ".join(
         ", ".join(f"{name} from {limits.min} to {limits.max}" for name, limits in profile.items())
-        for profile in profiles
+        for profile in profiles.values()
     )
     return EngineInputError(
         f"The shapes {dict(shapes)} are outside the engine's profiles, which take {accepted}. Only the "

@@ -1,4 +1,4 @@
-"""An engine file ("plan", to TensorRT) loaded on a GPU, and the execution contexts made from it."""
+"""TensorRT's own objects: an engine loaded on a GPU, and the execution contexts made from it."""
 
 import math
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ import numpy as np
 
 from sparkinfer.backends.tensorrt.cuda import DeviceBuffer, Stream
 from sparkinfer.backends.tensorrt.library import Library
-from sparkinfer.backends.tensorrt.tensors import Profile, ShapeRange
+from sparkinfer.backends.tensorrt.profiles import Profile, ShapeRange
 from sparkinfer.errors import EngineError, EngineInputError
 from sparkinfer.tensors import Shape, TensorSpec
 
@@ -25,7 +25,7 @@ class Layout(NamedTuple):
     size: int
 
 
-class Plan:
+class NativeEngine:
     """The weights and kernels of one engine. The caller closes it, even if `load` fails."""
 
     def __init__(self, trt: Library, stream: Stream) -> None:
@@ -129,14 +129,14 @@ class Plan:
             self._scratch.close()
 
 
-class Context:
+class ExecutionContext:
     """The state of runs on one profile: the current shapes and addresses."""
 
-    def __init__(self, plan: Plan, profile: int, *, one_shape: bool = False) -> None:
-        self._plan = plan
-        self._call = plan.trt.call
-        self._stream = int(plan.stream.handle)
-        self._native = plan.create_context(one_shape)
+    def __init__(self, engine: NativeEngine, profile: int, *, one_shape: bool = False) -> None:
+        self._engine = engine
+        self._call = engine.trt.call
+        self._stream = int(engine.stream.handle)
+        self._native = engine.create_context(one_shape)
         if profile:
             failure = f"TensorRT cannot select the engine's profile {profile}. Rebuild the engine."
             try:
@@ -144,7 +144,7 @@ class Context:
             except BaseException:
                 self.close()
                 raise
-        self._native.set_device_memory(plan.scratch().address, plan.scratch().size)
+        self._native.set_device_memory(engine.scratch().address, engine.scratch().size)
 
     def reshape(self, shapes: Mapping[str, Shape]) -> Layout:
         failure = f"The engine refuses the shapes {shapes}. Check that they agree with one another."
@@ -154,8 +154,8 @@ class Context:
             self._call(failure, self._native.infer_shapes)
         except EngineError as error:
             raise EngineInputError(*error.args) from None
-        inputs = [tensor._replace(shape=shapes[tensor.name]) for tensor in self._plan.inputs]
-        outputs = [t._replace(shape=tuple(self._native.get_tensor_shape(t.name))) for t in self._plan.outputs]
+        inputs = [tensor._replace(shape=shapes[tensor.name]) for tensor in self._engine.inputs]
+        outputs = [t._replace(shape=tuple(self._native.get_tensor_shape(t.name))) for t in self._engine.outputs]
         if unknown := [tensor.name for tensor in outputs if -1 in tensor.shape]:
             raise EngineError(
                 f"The shapes of the engine's outputs {unknown} depend on the data, which is not supported. "
@@ -164,9 +164,11 @@ class Context:
         placed, end = [], 0
         for tensor in (*inputs, *outputs):
             placed.append((tensor, end))
-            # Even an empty tensor needs an address of its own.
-            end += max(1, -(-math.prod(tensor.shape) * tensor.dtype.itemsize // _ALIGNMENT)) * _ALIGNMENT
-        return Layout(placed[: len(inputs)], placed[len(inputs) :], placed[len(inputs)][1], end)
+            blocks = math.ceil(math.prod(tensor.shape) * tensor.dtype.itemsize / _ALIGNMENT)
+            end += max(blocks, 1) * _ALIGNMENT  # Even an empty tensor needs an address of its own.
+        placed_inputs, placed_outputs = placed[: len(inputs)], placed[len(inputs) :]
+        _, first_output_offset = placed_outputs[0]
+        return Layout(placed_inputs, placed_outputs, input_bytes=first_output_offset, size=end)
 
     def bind(self, layout: Layout, buffer: DeviceBuffer) -> None:
         for tensor, offset in (*layout.inputs, *layout.outputs):
@@ -179,7 +181,7 @@ class Context:
 
     def can_be_captured(self) -> bool:
         """Standard TensorRT cannot tell in advance: there, the capture itself fails."""
-        return not self._plan.trt.is_rtx or bool(self._native.is_stream_capturable(self._stream))
+        return not self._engine.trt.is_rtx or bool(self._native.is_stream_capturable(self._stream))
 
     def close(self) -> None:
         self._native = None

@@ -21,7 +21,7 @@ TEXTS = SENTENCES[:2]
 @pytest.mark.parametrize("backend", ["ctranslate2", "transformers"])
 def test_a_model_with_four_target_languages_loads_once_a_worker(spark, translator, tmp_path, backend):
     model = shutil.copytree(translator("m2m_100"), tmp_path / "model")  # One that no earlier test has loaded.
-    targets = ["de", "fr", "es", "ja"]
+    targets = ["ar", "cs", "da", "de"]
     udfs = [translation_udf(model, source_lang="en", target_lang=target, backend=backend) for target in targets]
     expected = [generate(model, TEXTS, "en", forced_bos_token_id=f"__{target}__") for target in targets]
     assert len(set(map(tuple, expected))) == len(targets)

@@ -1,5 +1,6 @@
 """Loading with transformers, in the same way on its versions 4 and 5."""
 
+import json
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -104,3 +105,14 @@ def save_network(network: Any, target: Path) -> None:
             network.generation_config = generation
     if generation is not None:
         generation.to_json_file(target / "generation_config.json")
+    _restore_sliding_window(network.config, target)
+
+
+def _restore_sliding_window(config: Any, folder: Path) -> None:
+    """transformers 4.57 halves EmbeddingGemma's window on each load, and saves the halved one."""
+    if not getattr(config, "use_bidirectional_attention", False) or not getattr(config, "sliding_window", None):
+        return
+    saved = json.loads((folder / "config.json").read_bytes())
+    if type(config).from_dict(dict(saved)).sliding_window != config.sliding_window:
+        saved["sliding_window"] = 2 * (config.sliding_window - 1)
+        (folder / "config.json").write_text(json.dumps(saved, indent=2), encoding="utf-8")

@@ -45,7 +45,7 @@ class OnnxEncoder(CompiledEncoder):
         parts = []
         for start in range(0, count, step):
             rows = np.minimum(np.arange(start, start + step), count - 1)  # The last row fills a fixed batch.
-            inputs = {name: values[rows].astype(self._dtypes[name]) for name, values in feeds.items()}
+            inputs: Arrays = {name: values[rows].astype(self._dtypes[name]) for name, values in feeds.items()}
             parts.append(self._session.run(None, inputs))
         outputs = {name: np.concatenate([part[i] for part in parts])[:count] for i, name in enumerate(self._outputs)}
         return lambda: outputs

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +9,7 @@ import torch
 from sparkinfer.backends.base import Setup
 from sparkinfer.backends.compiled import OUTPUT
 from sparkinfer.backends.onnx.encoder import MODEL_FILE, OnnxEncoder
-from sparkinfer.backends.onnx.tracing import example_length, traceable
+from sparkinfer.backends.onnx.tracing import example_length, loading_options, traceable
 from sparkinfer.backends.pooling import skipped_tokens
 from sparkinfer.backends.probe import probe_batch
 from sparkinfer.backends.transformers.encoder import PaddedNetwork
@@ -34,9 +33,8 @@ def export(setup: Setup, folder: Path) -> None:
 def _trace(setup: Setup, file: Path) -> None:
     spec = setup.model.spec
     assert setup.built_for is not None
-    # Eager attention gives the plainest graph. But it caps Gemma 2's logits, which the default attention does not.
-    loading: dict[str, Any] = {} if spec.config.get("attn_logit_softcapping") else {"attn_implementation": "eager"}
-    network = PaddedNetwork(setup.model, getattr(torch, setup.precision), **loading).eval()
+    dtype = getattr(torch, setup.precision)
+    network = PaddedNetwork(setup.model, dtype, **loading_options(spec, dtype)).eval()
     network.network.config.use_cache = False  # A cache has the example's size built in.
     network.skip = skipped_tokens(setup.built_for)
     rows = probe_batch(setup.model, 7, pair=False).take(np.arange(2))

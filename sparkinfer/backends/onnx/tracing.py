@@ -30,6 +30,16 @@ def example_length(spec: ModelSpec) -> int:
     return max(int(sliding_window) + 1, _EXAMPLE_LENGTH)
 
 
+def loading_options(spec: ModelSpec, dtype: torch.dtype) -> dict[str, Any]:
+    """Eager attention gives the plainest graph, and is the only kind that exports at bfloat16.
+
+    But it caps Gemma 2's attention logits, which the default attention may not. At float32 that difference shows.
+    """
+    if dtype == torch.float32 and spec.config.get("attn_logit_softcapping"):
+        return {}
+    return {"attn_implementation": "eager"}
+
+
 @contextmanager
 def traceable(spec: ModelSpec) -> Iterator[None]:
     with ExitStack() as stand_ins:

@@ -10,10 +10,10 @@ from sparkinfer.backends import probe
 from sparkinfer.backends.base import BatchLimits, Request, Setup
 from sparkinfer.backends.packed.cuda_graphs import CudaGraphs
 from sparkinfer.backends.packed.layers.attention_kernels import Layout, by_length
+from sparkinfer.backends.packed.layers.torch_model import TorchModel
 from sparkinfer.backends.packed.layers.weights import Weights
 from sparkinfer.backends.packed.network import Network
 from sparkinfer.backends.pooling import skipped_tokens
-from sparkinfer.backends.torch_model import TorchModel
 from sparkinfer.sequences import Array, Sequences
 
 

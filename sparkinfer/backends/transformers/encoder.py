@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from sparkinfer.backends import probe
 from sparkinfer.backends.base import BatchLimits, Request, Setup
 from sparkinfer.backends.packed.layers.arithmetic import Arithmetic
+from sparkinfer.backends.packed.layers.torch_model import TorchModel
 from sparkinfer.backends.pooling import Pooler, skipped_tokens
-from sparkinfer.backends.torch_model import TorchModel
 from sparkinfer.backends.transformers.products import folder_to_load, use_fast_products
 from sparkinfer.models.loading import load_config, load_network
 from sparkinfer.models.outputs import Output

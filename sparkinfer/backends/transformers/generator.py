@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from sparkinfer.backends.base import BatchLimits, Request, Setup, generated
-from sparkinfer.backends.torch_model import TorchModel
+from sparkinfer.backends.packed.layers.torch_model import TorchModel
 from sparkinfer.backends.transformers.products import folder_to_load, use_fast_products
 from sparkinfer.models.loading import load_auto_tokenizer, load_network, quiet
 from sparkinfer.models.outputs import Output

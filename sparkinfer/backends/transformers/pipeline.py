@@ -10,7 +10,7 @@ import torch
 
 from sparkinfer.backends.base import OVERFLOWED, BatchLimits, Request, Setup
 from sparkinfer.backends.packed.layers.arithmetic import Arithmetic
-from sparkinfer.backends.torch_model import TorchModel
+from sparkinfer.backends.packed.layers.torch_model import TorchModel
 from sparkinfer.backends.transformers.half_precision import probe_outputs, watching_for_overflows
 from sparkinfer.backends.transformers.products import folder_to_load, use_fast_products
 from sparkinfer.errors import DeviceError, RowError

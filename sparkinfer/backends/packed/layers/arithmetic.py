@@ -139,6 +139,5 @@ def _floating_precisions(setup: Setup) -> list[str]:
     has_bfloat16 = torch.cuda.get_device_capability(gpu)[0] >= 8
     if generates:  # T5 overflows float16.
         return ["bfloat16" if fast and has_bfloat16 else "float32"]
-    # Gemma's activations outgrow float16 on many texts, though not on every probe.
-    bears_float16 = "gemma" not in spec.config.get("model_type", "")
+    bears_float16 = not spec.overflows_float16
     return ["float16"] * bears_float16 + ["bfloat16"] * has_bfloat16 + ["float32"]

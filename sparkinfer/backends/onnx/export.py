@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
 
 from sparkinfer.backends.base import Setup
@@ -28,6 +29,7 @@ def export(setup: Setup, folder: Path) -> None:
     OnnxEncoder(replace(checked, files={"onnx": folder})).check()
     if checked is not setup:
         _trace(setup, folder / MODEL_FILE)
+        _mend_bfloat16_casts(folder / MODEL_FILE)
 
 
 def _trace(setup: Setup, file: Path) -> None:
@@ -59,3 +61,13 @@ def _trace(setup: Setup, file: Path) -> None:
         raise
     except Exception as error:
         raise EngineError(f"Cannot export this model to ONNX. Pass backend='auto'. {error}") from error
+
+
+def _mend_bfloat16_casts(file: Path) -> None:
+    """Where an integer is promoted to bfloat16, torch writes its own number for that type: ONNX's COMPLEX128."""
+    model = onnx.load(file, load_external_data=False)
+    for node in model.graph.node:
+        for attribute in node.attribute:
+            if (node.op_type, attribute.name, attribute.i) == ("Cast", "to", onnx.TensorProto.COMPLEX128):
+                attribute.i = onnx.TensorProto.BFLOAT16
+    file.write_bytes(model.SerializeToString())

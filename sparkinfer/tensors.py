@@ -61,4 +61,6 @@ class Tensors:
 
     def stacked(self) -> Arrays:
         """The tensors of a batch, whose inputs are all of one group."""
-        return {name: values[self.places] for name, values in self.stacks[self.groups[0]].items()}
+        adjacent = (np.diff(self.places) == 1).all()  # Then a view will do.
+        rows = slice(self.places[0], self.places[-1] + 1) if adjacent else self.places
+        return {name: values[rows] for name, values in self.stacks[self.groups[0]].items()}

@@ -112,12 +112,13 @@ class _ArrayInputs(Inputs):
         self.sizes = np.full(count, mean_bytes)
 
     def columns(self, rows: Sequence[int]) -> Columns:
+        if rows[-1] - rows[0] + 1 == len(rows):
+            return [column.slice(rows[0], len(rows)) for column in self._columns]
         # Arrow's `take` copies a list value by value, which is slow for rows as large as images.
         numbers = np.array(rows)
         gaps = np.diff(numbers) > 1
         runs = list(zip(numbers[np.r_[True, gaps]].tolist(), numbers[np.r_[gaps, True]].tolist(), strict=True))
-        slices = [[column[first : last + 1] for first, last in runs] for column in self._columns]
-        return [parts[0] if len(parts) == 1 else pa.concat_arrays(parts) for parts in slices]
+        return [pa.concat_arrays([column[first : last + 1] for first, last in runs]) for column in self._columns]
 
     def advice(self, row: int) -> str:
         return "To go on without such rows, pass on_error='null'."

@@ -1,5 +1,6 @@
 """Any engine on array columns: a row is one sample, without the batch axis."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -102,7 +103,11 @@ class _FlatColumn(NamedTuple):
     def stack(self, rows: Array, tensor: TensorInput) -> Array:
         """These rows, which have one shape, as the engine takes them."""
         shape = self.shapes[rows[0]].tolist()
-        stacked: Array = sliding_window_view(self.values, np.prod(shape, dtype=int))[self.starts[rows]]
+        size = math.prod(shape)
+        stacked: Array = self.values  # Usually all rows have one shape, and nothing is copied.
+        if len(rows) < len(self.starts):
+            stacked = sliding_window_view(self.values, size)[self.starts[rows]]
+        stacked = stacked.reshape(len(rows), size)
         if len(shape) == len(tensor.shape):
             return stacked.reshape(len(rows), *shape)
         if len(shape) <= 1:  # A flat array stands for a tensor of any rank.

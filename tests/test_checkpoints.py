@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import transformers
 from safetensors.torch import load_file, save_file
-from sentence_transformers import SentenceTransformer
 
 from sparkinfer import ModelError, OptionError, classification_udf, embedding_udf, generation_udf, pipeline_udf
 from sparkinfer.mlflow import log_model
@@ -16,7 +15,6 @@ from sparkinfer.runner import saving
 from sparkinfer.spark.model_udf import as_udf
 from tests.helpers import generate
 from tests.mock_hub import serving
-from tests.test_embedding import saved
 from tests.test_saving import TEXTS, results
 
 pytestmark = pytest.mark.versions
@@ -154,12 +152,3 @@ def test_a_model_that_cannot_run_on_the_driver_is_not_left_with_batches_of_one(e
     monkeypatch.setattr(transformers.BertModel, "forward", needs_a_gpu)
     udf = embedding_udf(shutil.copytree(encoder("bert", "embedding"), tmp_path / "model"))
     assert udf.job.task().spec.ignores_padding
-
-
-def test_setfit_is_named_and_its_body_gives_vectors(encoder, tmp_path):
-    saved(tmp_path / "setfit", encoder("bert", "embedding"))
-    (tmp_path / "setfit/model_head.pkl").write_bytes(b"never read")
-    with pytest.raises(ModelError, match=r"is a SetFit model.* embedding_udf"):
-        classification_udf(tmp_path / "setfit")
-    expected = SentenceTransformer(str(tmp_path / "setfit"), device="cpu").encode(TEXTS)
-    np.testing.assert_allclose(results(embedding_udf(tmp_path / "setfit")), expected, atol=1e-4)

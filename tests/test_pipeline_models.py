@@ -21,8 +21,8 @@ SIZES = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "i
 
 
 def two_towers(folder, network_class, preprocessor, **config):
-    tokenizer = tiny.roberta_style("bytes")
-    text = SIZES | {"vocab_size": len(tokenizer), "pad_token_id": 1, "eos_token_id": 2, "max_position_embeddings": 66}
+    tokenizer = tiny.wordpiece(types=False)
+    text = SIZES | {"vocab_size": len(tokenizer), "pad_token_id": 0, "eos_token_id": 3, "max_position_embeddings": 66}
     network = network_class(network_class.config_class(text_config=text, projection_dim=32, **config))
     for part in (tiny.randomize(network), tokenizer, preprocessor):
         part.save_pretrained(folder)

@@ -148,7 +148,7 @@ def encoder(folder: Path, family, head, labels=None, **config):
 def translator(folder: Path, family, targets=(), **generation):
     """`family` is t5, marian, m2m_100, nllb, mbart, mbart50, bart or pegasus."""
     folder.mkdir(exist_ok=True)
-    tokenizer = _translator_tokenizer(folder, family, targets)
+    tokenizer = translator_tokenizer(folder, family, targets)
     size = max(*tokenizer.get_vocab().values(), *tokenizer.all_special_ids, *tokenizer("a").input_ids) + 1
     ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id, "vocab_size": size}
     start = tokenizer.pad_token_id if family in ("t5", "marian", "pegasus") else tokenizer.eos_token_id
@@ -186,7 +186,7 @@ def translator(folder: Path, family, targets=(), **generation):
     return folder
 
 
-def _translator_tokenizer(folder, family, targets):
+def translator_tokenizer(folder, family, targets):
     if family in ("t5", "bart", "pegasus"):
         return roberta_style("pieces")
     pieces = folder / "sentencepiece.bpe.model"

@@ -1,7 +1,7 @@
 """Loads a checkpoint on the driver, and refuses one that was not trained for the task."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,6 @@ from sparkinfer.models.outputs import Output
 
 _CLASSIFIERS = {Output.SEQUENCE_LOGITS: "SequenceClassification", Output.TOKEN_LOGITS: "TokenClassification"}
 _FINE_TUNED = "Choose a model that was fine-tuned for this task."
-_SETFIT_FILES = ("config_setfit.json", "model_head.pkl")
 _ONLY_FOR_TRAINING = ("masked_spec_embed", "mask_token")
 """What stands in for the part of a sound or of an image that is hidden in training."""
 
@@ -76,7 +75,7 @@ def _load(name: str, root: Path, folder: Path, output: Output | None, pipeline: 
         if adapter:
             adapter.check_task(output)
         else:
-            _check_architecture(name, root, config, output)
+            _check_architecture(name, config, output)
         # Generators can be too large to hold at float32 here. Their backends widen them on loading.
         dtype = "auto" if output is Output.GENERATED_TOKENS else torch.float32
         loaded_as = Output.GENERATED_TOKENS if scored_tokens else output
@@ -116,15 +115,17 @@ def _with_missing(load: Callable[..., Any]) -> tuple[Any, list[str]]:
     result = load(output_loading_info=True)
     if isinstance(result, tuple):
         network, report = result
-        return network, [*report["missing_keys"], *_names(report.get("mismatched_keys", ()))]
+        return network, [*report["missing_keys"], *_mismatched(network, report)]
     # A model's own from_pretrained may give no report. What it did not find is drawn anew on each load.
     again = load().state_dict()
     return result.eval(), [name for name, weight in result.state_dict().items() if not weight.equal(again[name])]
 
 
-def _names(mismatches: Iterable[Any]) -> list[str]:
-    """Some versions of transformers give each name with its two shapes."""
-    return [mismatch if isinstance(mismatch, str) else mismatch[0] for mismatch in mismatches]
+def _mismatched(network: Any, report: Mapping[str, Any]) -> Iterator[str]:
+    """Some versions of transformers give a name with its two shapes, and as the file spells it."""
+    for mismatch in report.get("mismatched_keys", ()):
+        name = mismatch if isinstance(mismatch, str) else mismatch[0]
+        yield name if name in network.state_dict() else f"{network.base_model_prefix}.{name}"
 
 
 def _needs_training(network: Any, key: str, output: Output | None) -> bool:
@@ -139,13 +140,8 @@ def _needs_training(network: Any, key: str, output: Output | None) -> bool:
     return not (is_computed or "Sinusoidal" in type(module).__name__)
 
 
-def _check_architecture(name: str, root: Path, config: Any, output: Output) -> None:
+def _check_architecture(name: str, config: Any, output: Output) -> None:
     """Some heads have the same weights as others, so that a missing weight does not tell them apart."""
-    if output is Output.SEQUENCE_LOGITS and any((root / file).exists() for file in _SETFIT_FILES):
-        raise ModelError(
-            f"{name} is a SetFit model. Its head is a Python pickle, which sparkinfer does not run. Get its vectors "
-            "with embedding_udf, and apply the head to those: joblib.load('model_head.pkl').predict(vectors)."
-        )
     if output not in (*_CLASSIFIERS, Output.GENERATED_TOKENS):
         return
     for architecture in config.architectures or []:

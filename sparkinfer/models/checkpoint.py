@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from sparkinfer.errors import ModelError
-from sparkinfer.models import loading, sentence_modules, staging, static_embeddings, token_scoring
+from sparkinfer.models import loading, sentence_modules, setfit, staging, static_embeddings, token_scoring
 from sparkinfer.models.assembly import assembled
 from sparkinfer.models.checked_loading import load_checked
 from sparkinfer.models.description import describe
@@ -16,6 +16,9 @@ def write_prepared(source: Source, output: Output | None, pipeline: str | None, 
     with loading.quiet(), assembled(source, trust) as root:
         if static_embeddings.is_static(root):
             spec = static_embeddings.write(source.name, root, output, target)
+        elif output is Output.SEQUENCE_LOGITS and setfit.is_setfit(root):
+            body = _write_transformer(source.name, root, Output.VECTOR, None, trust, target)
+            spec = setfit.with_head(source.name, body, root, target)
         else:
             spec = _write_transformer(source.name, root, output, pipeline, trust, target)
         spec.write(target)

@@ -138,7 +138,10 @@ def _in_memory(model: Any, is_given_tokenizer: bool, cache: Cache) -> Source:
 def _lone_adapter(files: Collection[str], fetch: Callable[[], Path]) -> Mapping[str, Any] | None:
     if adapters.CONFIG_FILE not in files or any(file in files for file in hub.WEIGHT_FILES):
         return None
-    return dict(read_json(fetch() / adapters.CONFIG_FILE))
+    file = fetch() / adapters.CONFIG_FILE
+    if not isinstance(config := read_json(file), dict):
+        raise ModelError(f"{file} is not a JSON object. Save the adapter again.")
+    return config
 
 
 def _base_of(source: Source, adapter: Mapping[str, Any], token: hub.Token, cache: Cache) -> Source:

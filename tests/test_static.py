@@ -18,7 +18,7 @@ from tests.helpers import collected
 from tests.mock_hub import serving
 from tests.test_saving import results
 
-TEXTS = [*tiny.SENTENCES, "The ☃ opens.", "☃", "shop " * 5000 + "opens " * 3000]
+TEXTS = [*tiny.SENTENCES, "The ☃ opens.", "☃", "shop" + " " * 4000 + "opens", "shop " * 5000 + "opens " * 3000]
 TOKENIZER = tiny.wordpiece(types=False).backend_tokenizer
 RANDOM = np.random.default_rng(0)
 TABLE = RANDOM.normal(size=(TOKENIZER.get_vocab_size(), 8)).astype(np.float32)
@@ -53,7 +53,8 @@ def test_model2vec_reads_512_tokens_and_leaves_out_the_unknown(tmp_path, shares_
     if shares_rows:
         tensors |= {"mapping": RANDOM.integers(0, 9, len(TABLE)), "weights": RANDOM.random(len(TABLE))}
         table = table[tensors["mapping"]] * tensors["weights"][:, None]
-    rows = [TOKENIZER.encode(text, add_special_tokens=False).ids[:512] for text in TEXTS]
+    characters = 512 * int(np.median(list(map(len, TOKENIZER.get_vocab()))))
+    rows = [TOKENIZER.encode(text[:characters], add_special_tokens=False).ids[:512] for text in TEXTS]
     sums = np.array([table[[i for i in row if i != TOKENIZER.token_to_id("[UNK]")]].sum(axis=0) for row in rows])
     expected = sums / np.maximum(np.linalg.norm(sums, axis=1, keepdims=True), 1e-9)
     udf = embedding_udf(model2vec(tmp_path, tensors, normalize=True))

@@ -106,6 +106,8 @@ class Pooling:
     default_prompt: str = ""
     lower_case: bool = False
     dimensions: int | None = None
+    characters_a_token: int | None = None
+    """model2vec truncates a text by characters first, to this many for each token of the window."""
     unsupported: list[str] = field(default_factory=list)
     """The declared settings that we cannot honour."""
 

@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 
 import tokenizers
 import torch
@@ -56,6 +57,7 @@ def write(name: str, root: Path, output: Output | None, target: Path) -> ModelSp
         modes=["mean"],
         steps=["normalize"] if normalizes else [],
         dimensions=read_json(root / "config_sentence_transformers.json").get("truncate_dim"),
+        characters_a_token=int(median(map(len, tokenizer.get_vocab()))) if is_model2vec else None,
     )
     return ModelSpec(
         output and Output.STATIC_VECTOR,

@@ -51,8 +51,8 @@ _BY_ARCHITECTURE: dict[str, TaskType] = {
 def task_for(source: Source) -> TaskType:
     if source.adapter and source.base:
         output = OUTPUT_OF_TASK.get(source.adapter.get("task_type", ""))
-        trained_for = (task for task in (*_BY_ARCHITECTURE.values(), Embedding) if task.output is output)
-        return next(trained_for, None) or task_for(source.base)
+        tasks: list[TaskType] = [*_BY_ARCHITECTURE.values(), Embedding]
+        return next((task for task in tasks if task.output is output), None) or task_for(source.base)
     folder = source.fetch()
     file = folder / "config.json"
     if (folder / "modules.json").is_file() and not file.is_file():

@@ -60,8 +60,13 @@ class Embedding(Task[Array]):
             )
 
     def encode(self, columns: Columns) -> Encoded[Array]:
-        tokens = self.encoder.encode([self._cased(self.prefix + text) for text in columns[0]])
-        cut = self.cut_rows(tokens.lengths, self.room(self.template))
+        texts = [self._cased(self.prefix + text) for text in columns[0]]
+        clipped = np.zeros(len(texts), bool)
+        if self.pooling.characters_a_token and self.long_text == "truncate":
+            most = self.window * self.pooling.characters_a_token
+            texts, clipped = [text[:most] for text in texts], np.array([len(text) > most for text in texts])
+        tokens = self.encoder.encode(texts)
+        cut = self.cut_rows(tokens.lengths, self.room(self.template)) | clipped
         cut_windows = partial(self.windows, room=self.room(self.template, sum(self.frame)))
         sequences, windows = assemble_with_prompt(self.template, tokens, self.frame, cut_windows)
         return Encoded(sequences, windows.rows, cut, windows.lengths)

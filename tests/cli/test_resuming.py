@@ -192,3 +192,18 @@ def test_a_run_that_the_first_release_began_keeps_its_number_types_and_its_forma
         write(tmp_path, {f"in/{name}.jsonl": '{"text": "Who?", "sums": [12345678901234567.89]}'})
         assert translate(tmp_path / "in", "-o", out, "--checkpoint", tmp_path / "c").err.startswith("1 row in ")
     assert sorted(pq.read_table(out)["sums"].to_pylist()) == [[1.5], *[[12345678901234567.89]] * 2]
+
+
+def test_a_checkpoint_belongs_to_one_subfolder_and_tokenizer(spark, command, marian, tmp_path):
+    for step in ("checkpoint-1", "checkpoint-2"):
+        shutil.copytree(marian, tmp_path / "run" / step, ignore=shutil.ignore_patterns("*.spm", "*token*", "vocab*"))
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/a.csv").write_text("text\nGood.\n")
+
+    def run(subfolder, tokenizer):
+        places = tmp_path / "in", "-o", tmp_path / "out", "--checkpoint", tmp_path / "state"
+        return command("translate", *places, "-m", tmp_path / "run", "--subfolder", subfolder, "--tokenizer", tokenizer)
+
+    assert run("checkpoint-1", marian).status == 0
+    assert "whose model was" in run("checkpoint-2", marian).refusal
+    assert "whose model's version was" in run("checkpoint-1", shutil.copytree(marian, tmp_path / "other")).refusal

@@ -177,6 +177,14 @@ def test_fast_vectors_on_the_general_path_take_bfloat16(encoder, calls):
     assert 0 < np.linalg.norm(ours - exact) < 0.03 * np.linalg.norm(exact)
 
 
+def test_a_model_may_be_loaded_inside_the_callers_inference_mode(encoder, calls):
+    model = encoder("albert", "sequence")
+    with torch.inference_mode():
+        ours = run(Classification, model, SENTENCES, options=GENERAL)
+    assert_same_labels(ours, pipeline("text-classification", model)(SENTENCES))
+    assert calls
+
+
 class Doubling(nn.Linear):
     def forward(self, x):
         return 2 * super().forward(x)

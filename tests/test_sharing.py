@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+import transformers
 
 from sparkinfer.backends import cpu, probe, sharing
 from sparkinfer.backends.packed.layers.int8 import int8_works
@@ -14,6 +15,8 @@ from sparkinfer.backends.transformers import products
 from sparkinfer.models.cache import Store
 from sparkinfer.runner import loaded
 from sparkinfer.tasks.classification import Classification
+from sparkinfer.tasks.generation import Generation
+from tests import tiny
 from tests.helpers import assert_same_labels, run, runner
 from tests.tiny import SENTENCES
 
@@ -122,6 +125,18 @@ def test_a_node_converts_weights_once_into_one_entry_of_its_store(encoder, monke
     loaded.unload_all()
     monkeypatch.delattr(sharing, "save_file")
     assert run(Classification, model, SENTENCES, options=options) == first
+
+
+@pytest.mark.versions
+def test_a_generator_stored_in_bfloat16_is_widened_once_for_the_node(tmp_path_factory, monkeypatch):
+    model = tiny.encoder(tmp_path_factory.mktemp("gpt2"), "gpt2", "causal", hidden_size=128)
+    transformers.AutoModelForCausalLM.from_pretrained(model).bfloat16().save_pretrained(model)
+    options = {"backend": "transformers", "max_new_tokens": 3}
+    private = run(Generation, model, SENTENCES[:2], options=options)
+    assert private_matrices()
+    share(monkeypatch)
+    assert run(Generation, model, SENTENCES[:2], options=options) == private
+    assert not private_matrices()
 
 
 def test_a_small_model_leaves_nothing_on_the_node(encoder, node):

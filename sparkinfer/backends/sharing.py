@@ -28,6 +28,8 @@ from sparkinfer.models.spec import WEIGHTS_FILE
 PRIVATE_SHARE = 0.1
 """The part of a node's memory that its workers may spend on private copies of one model."""
 _CGROUP = Path("/sys/fs/cgroup")
+_NO_ROOM = (OSError, SafetensorError, ModelError)
+"""What a full or read-only disk raises: by itself, through safetensors, and through the store."""
 _STORED_TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 
@@ -65,26 +67,32 @@ def _limits(*names: str) -> list[int]:
 
 def shared_tensors(model: Model, recipe: object, convert: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
     """What `convert` gives, mapped from a file that the node's first worker wrote. `recipe`'s repr names it."""
-    root, key = Store.of_node().root, key_of("converted", stamp(model.folder / WEIGHTS_FILE))
-    # Laid out as an attempt at an entry of the store, so that a model's files are listed and pruned as one.
-    file = root / key / hashlib.sha256(repr(recipe).encode()).hexdigest()[:12] / WEIGHTS_FILE
-    unfinished = file.with_suffix(".part")
+    key = key_of("converted", stamp(model.folder / WEIGHTS_FILE))
     try:
+        root = Store.of_node().root
+        # Laid out as an attempt at an entry of the store, so that a model's files are listed and pruned as one.
+        file = root / key / hashlib.sha256(repr(recipe).encode()).hexdigest()[:12] / WEIGHTS_FILE
         with FileLock(root / f"{key}.lock"):
             if not file.exists():
-                file.parent.mkdir(parents=True, exist_ok=True)
-                save_file({str(number): tensor for number, tensor in enumerate(convert())}, unfinished)
-                with unfinished.open("rb") as written:
-                    os.fsync(written)
-                unfinished.rename(file)
+                _write_whole(convert(), file)
         os.utime(root / key)
         tensors = load_file(file)
-        return tuple(tensors[str(number)] for number in range(len(tensors)))
-    except (OSError, SafetensorError) as error:
-        _warn_of_private_copies(root, error)
-        with suppress(OSError):
-            unfinished.unlink()
+    except _NO_ROOM as error:
+        _warn_of_private_copies(error)
         return convert()
+    return tuple(tensors[str(number)] for number in range(len(tensors)))
+
+
+def _write_whole(tensors: tuple[Tensor, ...], file: Path) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = file.with_suffix(".part")
+    try:
+        save_file({str(number): tensor for number, tensor in enumerate(tensors)}, unfinished)
+        with unfinished.open("rb") as written:
+            os.fsync(written)
+        unfinished.rename(file)
+    finally:
+        unfinished.unlink(missing_ok=True)
 
 
 def shared_checkpoint(model: Model, dtype: torch.dtype) -> Path:
@@ -102,17 +110,16 @@ def shared_checkpoint(model: Model, dtype: torch.dtype) -> Path:
         tensors = {name: tensor.to(dtype) if name in names else tensor for name, tensor in load_file(source).items()}
         save_file(tensors, folder / WEIGHTS_FILE, {"format": "pt"})
 
-    store = Store.of_node()
     try:
-        return store.get(key_of("converted", stamp(source), str(dtype)), write)
-    except (OSError, ModelError) as error:
-        _warn_of_private_copies(store.root, error)
+        return Store.of_node().get(key_of("converted", stamp(source), str(dtype)), write)
+    except _NO_ROOM as error:
+        _warn_of_private_copies(error)
         return model.folder
 
 
-def _warn_of_private_copies(root: Path, error: Exception) -> None:
+def _warn_of_private_copies(error: Exception) -> None:
     warn_once(
-        ("converted weights", root),
-        f"Each worker keeps its own copy of some weights, because they cannot be kept in {root}: {error} "
-        "Make room there, or set SPARKINFER_LOCAL_DIR to another folder.",
+        "converted weights",
+        "Each worker keeps its own copy of some weights, because the node's folder cannot take them. Make room "
+        f"there, or set SPARKINFER_LOCAL_DIR to another folder. The cause: {error}",
     )

@@ -27,6 +27,7 @@ class TransformersGenerator(TorchModel[Sequences]):
         network = load_network(folder, Output.GENERATED_TOKENS, model.trust_remote_code, self.dtype)
         use_fast_products(network, model, self.arithmetic)
         self._network = network.to(self.device)
+        self.log_arithmetic()
         config = network.config.get_text_config() if self._causal else network.config
         # A source token costs keys and values in each layer, for itself and for about two output tokens.
         cached = 6 * getattr(config, "num_hidden_layers", 24) * getattr(config, "hidden_size", 1024)

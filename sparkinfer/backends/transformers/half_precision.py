@@ -58,7 +58,7 @@ def _probe_input(pipeline: Any, spec: ModelSpec) -> Any:
 
 
 def _floating(outputs: Any) -> dict[Any, Tensor]:
-    if isinstance(outputs, Tensor):
+    if not isinstance(outputs, MutableMapping | tuple | list):
         outputs = (outputs,)
     items = outputs.items() if isinstance(outputs, MutableMapping) else enumerate(outputs)
     return {name: value for name, value in items if isinstance(value, Tensor) and value.is_floating_point()}

@@ -48,7 +48,7 @@ class FastForward:
         self._name, self._layer, self._weights = name, layer, weights
         self._original: Callable[[Tensor], Tensor] = partial(type(layer).forward, layer)
         self._weight = layer.get_parameter("weight")
-        self._stamp = self._weight.data_ptr(), self._weight._version
+        self._stamp = _stamp(self._weight)
         # The repeated layers have a number in their name. The others are heads, which stay in floating point.
         self._quantized = weights.quantized and any(map(str.isdigit, name.split(".")))
         self._least_rows = 1 if self._quantized else max(_LEAST_WORK // self._weight.numel(), 2)
@@ -63,7 +63,7 @@ class FastForward:
     def _has_changed(self) -> bool:
         """Some models, such as RWKV, rescale their weights as they run."""
         weight = self._layer._parameters.get("weight")
-        return weight is None or (weight.data_ptr(), weight._version) != self._stamp
+        return weight is None or _stamp(weight) != self._stamp
 
     @cached_property
     def _product(self) -> Linear:
@@ -73,6 +73,11 @@ class FastForward:
         precision = "float32" if self._weights.quantized and not self._quantized else None
         block = SMALL_BLOCK if weight.shape[1] > weight.shape[0] else BLOCK
         return self._weights.product(self._name, weight, None if bias is None else bias.detach(), precision, block)
+
+
+def _stamp(weight: Tensor) -> tuple[int, int]:
+    """A model that was loaded inside the caller's `inference_mode` does not count its changes."""
+    return weight.data_ptr(), 0 if weight.is_inference() else weight._version
 
 
 def rounded_up(rows: int) -> int:

@@ -45,8 +45,11 @@ class TorchModel(LoadedModel[BatchType]):
         """See `build_fastest`. This model's precision becomes that of the network."""
         network, arithmetic = build_fastest(setup, width, build, run_probe, self.probes_half)
         self._use(arithmetic)
-        log.info("The arithmetic on %s is %s", self.device, arithmetic)
+        self.log_arithmetic()
         return network
+
+    def log_arithmetic(self) -> None:
+        log.info("The arithmetic on %s is %s", self.device, self.arithmetic)
 
     def _use(self, arithmetic: Arithmetic) -> None:
         self.arithmetic, self.precision, self.dtype = arithmetic, arithmetic.precision, arithmetic.dtype

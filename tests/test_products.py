@@ -157,7 +157,7 @@ def test_fast_takes_int8_on_the_general_path_but_for_the_head_and_for_close_call
         pytest.skip("This processor has no VNNI.")
     monkeypatch.setattr(cpu, "has_bfloat16", bool)
     monkeypatch.setattr(cpu, "has_amx", bool)
-    model = encoder("deberta-v2", "sequence", **WIDE, **DEBERTA)
+    model = encoder("deberta-v2", "sequence", pooler_hidden_size=64, **WIDE, **DEBERTA)
     ours = runner(Classification, model, GENERAL | {"precision": "fast"})
     rows = ours.run(SENTENCES).to_pylist()
     quick = next(model for model in loaded._loaded.values() if model.precision == "int8")

@@ -96,18 +96,18 @@ def _write_whole(tensors: tuple[Tensor, ...], file: Path) -> None:
 
 
 def shared_checkpoint(model: Model, dtype: torch.dtype) -> Path:
-    """The model's folder, or the node's copy with its matrices at `dtype`, which transformers can then map."""
+    """The model's folder, or the node's copy with its weights at `dtype`, which transformers can then map."""
     source = model.folder / WEIGHTS_FILE
     with safe_open(source, "pt") as file:
-        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-        other_types = set(_STORED_TYPES.values()) - {_STORED_TYPES[dtype]}
-        names = {name for name, part in slices.items() if len(part.get_shape()) > 1 and part.get_dtype() in other_types}
-    if not names:
+        slices = [file.get_slice(name) for name in file.keys()]  # noqa: SIM118
+        stored_as = {part.get_dtype() for part in slices if len(part.get_shape()) > 1}
+    if stored_as.isdisjoint(name for other, name in _STORED_TYPES.items() if other != dtype):
         return model.folder
 
     def write(folder: Path) -> None:
         shutil.copytree(model.folder, folder, ignore=shutil.ignore_patterns(WEIGHTS_FILE, MANIFEST), dirs_exist_ok=True)
-        tensors = {name: tensor.to(dtype) if name in names else tensor for name, tensor in load_file(source).items()}
+        # The small ones too: older versions of transformers take the first tensor's type for that of all.
+        tensors = {name: x.to(dtype) if x.dtype in _STORED_TYPES else x for name, x in load_file(source).items()}
         save_file(tensors, folder / WEIGHTS_FILE, {"format": "pt"})
 
     try:

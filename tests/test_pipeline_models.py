@@ -43,6 +43,14 @@ def test_a_model_of_images_and_text_reads_images(tmp_path, family, task):
         pipeline_udf(task, folder)
 
 
+def test_an_image_model_in_memory_takes_its_processor_as_the_tokenizer():
+    network = tiny.randomize(transformers.ViTForImageClassification(transformers.ViTConfig(image_size=32, **SIZES)))
+    processor = transformers.ViTImageProcessor(size=32)
+    [ours] = results(pipeline_udf("image-classification", network, tokenizer=processor), [png(0)])
+    users = transformers.pipeline("image-classification", network, image_processor=processor, device="cpu")
+    assert_same_labels(ours, users(Image.open(io.BytesIO(png(0)))))
+
+
 def test_clap_reads_audio(tmp_path):
     shape = {"depths": [1, 1], "num_attention_heads": [1, 1], "patch_embeds_hidden_size": 16, "hidden_size": 32}
     extractor = transformers.ClapFeatureExtractor(truncation="rand_trunc", max_length_s=1)

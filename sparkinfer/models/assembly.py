@@ -11,6 +11,7 @@ from sparkinfer.errors import ModelError
 from sparkinfer.models import adapters, loading, sentence_modules, staging
 from sparkinfer.models.filesystem import node_folder
 from sparkinfer.models.json_files import read_json
+from sparkinfer.models.manifest import MANIFEST, copy_sealed
 from sparkinfer.models.outputs import Output
 from sparkinfer.models.source import Source
 
@@ -71,7 +72,11 @@ def _without(files: _Files, patterns: tuple[str, ...]) -> _Files:
 
 def _write_tokenizer(source: Source, trust_remote_code: bool, target: Path) -> None:
     """Loaded where it lies, since its class may follow from the config.json beside it."""
-    with staging.with_settings_applied(source.name, source.fetch()) as folder:
+    root = source.fetch()
+    if (root / MANIFEST).exists() and not (root / "config.json").exists():
+        copy_sealed(root, target)  # An object that we saved. For a pipeline, it may be an image processor.
+        return
+    with staging.with_settings_applied(source.name, root) as folder:
         try:
             tokenizer = loading.load_auto_tokenizer(folder, trust_remote_code)
         except Exception as error:

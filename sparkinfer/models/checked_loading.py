@@ -56,7 +56,7 @@ def load_checked(
 def _load(name: str, root: Path, folder: Path, output: Output | None, pipeline: str | None, trust: bool) -> Loaded:
     config = loading.load_config(folder, trust)
     if output is None:
-        return Loaded(config, None, loading.load_auto_tokenizer(folder, trust))
+        return Loaded(config, None, _load_tokenizer(name, folder, trust))
     original, adapter, overrides = sentence_modules.transformer_folder(root), None, dict[str, Any]()
     if (original / adapters.CONFIG_FILE).exists():
         adapter = adapters.Adapter(name, original)

@@ -58,6 +58,14 @@ def test_an_adapter_brings_a_head_of_its_own_size(encoder, tmp_path, family, hea
         ner_udf(tmp_path)
 
 
+@pytest.mark.parametrize("lora", [{"use_dora": True}, {"trainable_token_indices": [5, 6, 7]}])
+def test_other_kinds_of_adapter_merge_too(encoder, tmp_path, lora):
+    base = encoder("distilbert", "masked")
+    network = train(CLASSIFIER.from_pretrained(base), tmp_path, task_type="SEQ_CLS", target_modules=["q_lin"], **lora)
+    texts = [*TEXTS, transformers.AutoTokenizer.from_pretrained(base).decode([5, 6, 7])]
+    assert_classifies_as(classification_udf(tmp_path), network, base, texts)
+
+
 def test_an_adapter_brings_its_labels_and_its_added_tokens(encoder, tmp_path):
     base, labels = encoder("bert", "embedding"), {0: "cold", 1: "warm"}
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)

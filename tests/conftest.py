@@ -107,11 +107,12 @@ def start_spark(tmp_path_factory):
 
     from sparkinfer.spark.session import get_session
 
+    folder = tmp_path_factory.mktemp("spark")
     common = {
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": "false",
         "spark.sql.shuffle.partitions": "2",
-        "spark.sql.warehouse.dir": str(tmp_path_factory.mktemp("warehouse")),
+        "spark.sql.warehouse.dir": str(folder / "warehouse"),
     }
     running = {}
 
@@ -122,7 +123,8 @@ def start_spark(tmp_path_factory):
             while running:
                 running.popitem()[1].stop()
             # Settings given at the JVM's launch would stay for every later session.
-            with mock.patch.dict(os.environ, PYSPARK_PYTHON=sys.executable):  # For the Connect server.
+            # The interpreter is for the Connect server. The folder is for what workers leave, such as MLflow's mlruns.
+            with mock.patch.dict(os.environ, PYSPARK_PYTHON=sys.executable), chdir(folder):
                 SparkContext._ensure_initialized(conf=SparkConf().setAll(common.items()))
             running[master] = get_session(master, **conf)
         return running[master]

@@ -1,4 +1,4 @@
-"""Saves a transformers tokenizer in the form that workers load, and describes it for the card."""
+"""Saves a transformers tokenizer in the form that workers load, and describes it for the spec."""
 
 import json
 import re

@@ -4,6 +4,7 @@ Processes that map one file share its pages. So weights that are used as stored 
 and those that must be converted are converted once, into files in the node's folder.
 """
 
+import ctypes
 import hashlib
 import math
 import os
@@ -63,6 +64,12 @@ def _limits(*names: str) -> list[int]:
     with suppress(OSError):
         return [int(word) for name in names for word in (_CGROUP / name).read_text().split() if word.isdigit()]
     return []
+
+
+def trim_heap() -> None:
+    """Gives freed activations back to the node. With padded batches of many sizes, glibc would keep about 150 MB."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def shared_tensors(model: Model, recipe: object, convert: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sparkinfer.backends import probe
+from sparkinfer.backends import probe, sharing
 from sparkinfer.backends.base import BatchLimits, Request, Setup
 from sparkinfer.backends.packed.layers.arithmetic import Arithmetic
 from sparkinfer.backends.packed.layers.torch_model import TorchModel
@@ -62,6 +62,8 @@ class TransformersEncoder(TorchModel[Sequences]):
         self._network.skip = skipped_tokens(request)
         inputs = batch.padded(self._spec.pad_id)
         wait = self.download(self._network(**{name: self.upload(ids) for name, ids in inputs.items()}))
+        if self.arithmetic.shared:
+            sharing.trim_heap()
         if self._spec.per_token:
             return lambda: wait()[inputs["attention_mask"] == 1]
         return wait

@@ -30,7 +30,7 @@ from sparkinfer.spark.udf import ModelUdf
 _RESULT = "result"
 # Our own code goes inside the model: the name sparkinfer on PyPI is another project's.
 _REQUIREMENTS = [
-    *("ctranslate2", "filelock", "huggingface-hub", "langcodes", "linkify-it-py", "markdown-it-py", "numpy"),
+    *("ctranslate2", "filelock", "huggingface-hub", "langcodes", "linkify-it-py", "markdown-it-py", "numba", "numpy"),
     *("packaging", "pandas", "phonenumbers", "protobuf", "psutil", "pyarrow", "pyspark", "python-stdnum"),
     *("regex", "safetensors", "sentencepiece", "sentencex", "tokenizers", "torch", "transformers"),
 ]

@@ -36,13 +36,14 @@ CASES = [
     ("llama", "sequence", {"pad_token_id": None, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
     ("mistral", "sequence", {**LONG, "sliding_window": 9}),
     ("qwen2", "embedding", {}),
+    ("gemma", "embedding", {}),
 ]
 
 
 def load(task, folder, **options):
     job = plan(task, folder, options)
     assert job.backend == "packed", job.backend_reason
-    return registry.load(registry.BACKENDS[job.backend], job.setup(job.task(), Placement()), required=True)
+    return registry.load(registry.BACKENDS[job.backend], job.setup(job.task(), Placement()))
 
 
 @torch.inference_mode()
@@ -103,7 +104,7 @@ def test_bfloat16_stays_near_float32(encoder, family):
         ("deberta-v2", "sequence", {"share_att_key": False}, "its version 3"),
         ("llama", "embedding", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rotary positions (dynamic)"),
         ("qwen2", "embedding", {"use_sliding_window": True}, "use_sliding_window"),
-        ("bart", "span", {}, "only to classify"),
+        ("bart", "span", {}, "does not run bart for this task"),
     ],
 )
 def test_what_a_blueprint_cannot_express_takes_the_general_path_with_its_reason(encoder, family, head, config, reason):

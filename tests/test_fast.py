@@ -24,7 +24,7 @@ from sparkinfer.tasks.embedding import Embedding
 from sparkinfer.tasks.ner import Ner
 from sparkinfer.tasks.translation import Translation
 from sparkinfer.tasks.zero_shot import ZeroShot
-from tests.helpers import MINILM, NER, SST2, T5, generate, run, runner, spans
+from tests.helpers import MINILM, NER, SST2, T5, run, runner, spans
 from tests.tiny import SENTENCES
 
 FAST = {"precision": "fast"}
@@ -166,15 +166,10 @@ def test_vectors_keep_their_direction(hub):
     assert (ours * exact).sum(1).min() > 0.999
 
 
-def test_translation_runs_in_int8(hub):
+@needs_int8
+@pytest.mark.parametrize(("backend", "kind"), [("auto", "int8"), ("ctranslate2", "int8_float32")])
+def test_translation_runs_in_int8(hub, only_int8, backend, kind):
     texts = ["The shop opens at nine.", "Who wrote the letter?"]
-    ours = run(Translation, hub(T5), texts, options=FAST, source_lang="en", target_lang="de")
-    assert precisions() == ["int8_float32"]
+    ours = run(Translation, hub(T5), texts, options=FAST | {"backend": backend}, source_lang="en", target_lang="de")
+    assert precisions() == [kind]
     assert "neun" in ours[0] and "Brief" in ours[1]
-
-
-def test_a_search_that_ctranslate2_would_change_stays_exact(translator):
-    model, settings = translator("marian"), {"num_beams": 3, "no_repeat_ngram_size": 2}
-    ours = run(Translation, model, SENTENCES[:3], options=settings | FAST, on="transformers")
-    assert ours == generate(model, SENTENCES[:3], **settings)
-    assert precisions() == ["float32"]

@@ -43,7 +43,8 @@ def test_causal_models_give_only_the_new_text(encoder, family, options, backend)
     model, options = causal(encoder, family), {"max_new_tokens": 8, **options}
     expected = continuations(model, TEXTS, **options)
     assert len(set(expected)) > 1
-    assert run(Generation, model, TEXTS, options=options, on=backend) == expected
+    assert run(Generation, model, TEXTS, options=options, on="packed") == expected
+    assert run(Generation, model, TEXTS, options=options | {"backend": backend}) == expected
 
 
 def test_a_chat_template_is_applied_and_sampling_is_off_by_default(encoder, tmp_path):
@@ -55,7 +56,7 @@ def test_a_chat_template_is_applied_and_sampling_is_off_by_default(encoder, tmp_
     texts, options = [f" {text[:30]} " for text in TEXTS], {"max_new_tokens": 8}
     chats = [[{"role": "user", "content": text}] for text in texts]
     prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False) for chat in chats]
-    assert run(Generation, model, texts, options=options, on="ctranslate2") == continuations(model, prompts, **options)
+    assert run(Generation, model, texts, options=options, on="packed") == continuations(model, prompts, **options)
     assert run(Generation, model, texts, options=options, chat=False) == continuations(model, texts, **options)
 
     encoded = runner(Generation, model, options).task.encode([[" ".join(SENTENCES)]])
@@ -72,7 +73,7 @@ def test_a_long_text_to_continue_keeps_its_end(encoder):
 
 def test_an_encoder_decoder_generates_from_the_prompt(translator):
     options = {"max_new_tokens": 9}
-    ours = run(Generation, translator("t5"), TEXTS, options=options, on="ctranslate2")
+    ours = run(Generation, translator("t5"), TEXTS, options=options, on="packed")
     assert ours == generate(translator("t5"), TEXTS, **options)
 
 
@@ -80,7 +81,7 @@ def test_t5_summarises_with_the_settings_that_it_declares(hub):
     text = " ".join(SENTENCES[:6])
     declared = transformers.AutoConfig.from_pretrained(hub(T5)).task_specific_params["summarization"]
     expected = generate(hub(T5), [declared.pop("prefix") + text], **declared)
-    assert run(Summarization, hub(T5), [text], on="transformers") == expected
+    assert run(Summarization, hub(T5), [text], on="packed") == expected
 
 
 def test_a_long_text_is_summarised_in_even_parts(translator):

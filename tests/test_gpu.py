@@ -3,6 +3,7 @@
 Each test runs on a simulated GPU, and under `-m gpu` on a real one.
 """
 
+import shutil
 from unittest import mock
 
 import numpy as np
@@ -20,6 +21,7 @@ from sparkinfer.runner import loaded
 from sparkinfer.sequences import Sequences
 from sparkinfer.tasks.classification import Classification
 from sparkinfer.tasks.embedding import Embedding
+from sparkinfer.tasks.generation import Generation
 from sparkinfer.tasks.ner import Ner
 from sparkinfer.tasks.translation import Translation
 from tests import simulated_cuda, tiny
@@ -314,13 +316,13 @@ def assert_translates(translator, family, asked):
     assert ours.run(texts).to_pylist() == expected
 
 
-@pytest.mark.parametrize("family", ["t5", "marian"])
-def test_ctranslate2_translates_on_the_gpu(translator, monkeypatch, simulated, family):
+@pytest.mark.parametrize(("family", "asked"), [("t5", "ctranslate2"), ("marian", "auto")])
+def test_ctranslate2_translates_on_the_gpu(translator, monkeypatch, simulated, family, asked):
     pytest.importorskip("ctranslate2")
     if simulated:
         runtimes.give_ctranslate2_a_gpu(monkeypatch)
     try:
-        assert_translates(translator, family, "ctranslate2")
+        assert_translates(translator, family, "ctranslate2" if not simulated else asked)
     except DeviceError as error:
         if simulated or "cuBLAS 12" not in str(error):
             raise
@@ -328,14 +330,50 @@ def test_ctranslate2_translates_on_the_gpu(translator, monkeypatch, simulated, f
     assert (backend()._model.device, backend()._model.device_index) == ("cuda", [0])
 
 
-@pytest.mark.parametrize(("family", "asked"), [("t5", "torch"), ("marian", "auto")])
-def test_transformers_translates_on_the_gpu_if_asked_or_without_cublas(translator, monkeypatch, caplog, family, asked):
+@pytest.mark.parametrize(
+    ("family", "asked", "taken"),
+    [("t5", "torch", "packed"), ("marian", "auto", "packed"), ("t5", "transformers", "transformers")],
+)
+def test_torch_translates_on_the_gpu_if_asked_or_without_cublas(translator, monkeypatch, caplog, family, asked, taken):
     if asked == "auto":
         pytest.importorskip("ctranslate2")
     runtimes.set_cublas(monkeypatch, present=False)
     assert_translates(translator, family, asked)
-    assert backend()._network.device.type == "cuda"
-    assert caplog.text.count("Running the slower transformers model on cuda:0") == (asked == "auto")
+    assert (backend().backend, backend()._network.device.type) == (taken, "cuda")
+    assert caplog.text.count("Running the packed backend on cuda:0 instead") == (asked == "auto")
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize("family", ["t5", "llama"])
+def test_the_decoder_replays_graphs_and_gives_its_cache_back(translator, encoder, monkeypatch, family, beams):
+    model = translator(family) if family == "t5" else encoder(family, "causal")
+    options = {"num_beams": beams, "max_new_tokens": 14, "repetition_penalty": 1.3, "no_repeat_ngram_size": 2}
+    expected = run(Generation, model, TEXTS[:7], options=options | {"backend": "transformers"})
+    ours, replays, replay = runner(Generation, model, options, gpu=0), [], cuda_graphs.CudaGraphs.run
+    ours.run([max(TEXTS[:7], key=len)])
+    before = torch.cuda.memory_allocated()
+
+    def counting(*arguments):
+        outputs = replay(*arguments)
+        replays.append(outputs is not None)
+        return outputs
+
+    monkeypatch.setattr(cuda_graphs.CudaGraphs, "run", counting)
+    assert ours.run(TEXTS[:7]).to_pylist() == expected
+    assert backend().backend == "packed" and any(replays)
+    assert torch.cuda.memory_allocated() <= before
+
+
+@pytest.mark.parametrize(("stored", "asked"), [("bfloat16", "auto"), ("float16", "auto"), ("float32", "fast")])
+def test_the_decoder_keeps_a_checkpoints_half_precision(encoder, tmp_path, stored, asked):
+    require_flash_attention()
+    network = tiny.HEADS["causal"].from_pretrained(shutil.copytree(encoder("llama", "causal"), tmp_path / "model"))
+    network.to(getattr(torch, stored)).save_pretrained(tmp_path / "model")
+    options = {"max_new_tokens": 1, "backend": "packed"}
+    expected = run(Generation, tmp_path / "model", TEXTS[:20], options=options | {"backend": "transformers"})
+    ours = run(Generation, tmp_path / "model", TEXTS[:20], options=options | {"precision": asked}, gpu=0)
+    assert backend().precision == ("float16" if stored == "float16" else "bfloat16")
+    assert sum(a == b for a, b in zip(ours, expected, strict=True)) >= 17
 
 
 def test_onnx_runtime_agrees_with_the_cpu(encoder, monkeypatch, simulated):

@@ -12,7 +12,7 @@ from tests.helpers import MINILM, NER, SST2, T5, run, runner
 
 @pytest.fixture
 def german(hub):
-    return runner(Translation, hub(T5), source_lang="en", target_lang="de", on="ctranslate2")
+    return runner(Translation, hub(T5), source_lang="en", target_lang="de", on="packed")
 
 
 def test_null_gives_null_and_blank_gives_blank(german):

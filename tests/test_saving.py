@@ -80,7 +80,7 @@ def test_a_logged_translation_model_keeps_its_languages(store, translator, encod
     (folder / "MLmodel").write_text(yaml.safe_dump(description))
     mlflow.log_artifacts(folder, "t5")
     udf = translation_udf(f"runs:/{store}/t5")
-    assert udf.model_info["backend"] == "ctranslate2"
+    assert udf.model_info["backend"] == "packed"
     assert results(udf) == results(translation_udf(translator("t5"), "fr", "de"))
 
     description["flavors"]["transformers"]["model_binary"] = "../.."

@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sparkinfer import OptionError, RowError
+from sparkinfer.backends.packed.decoder.model import PackedDecoder
 from sparkinfer.tasks.languages import find_code
 from sparkinfer.tasks.line_wraps import LINE_BREAKS, unwrap
 from sparkinfer.tasks.sentences import split_evenly, split_sentences
@@ -29,12 +30,12 @@ EN_DE = {"source_lang": "en", "target_lang": "de"}
         ("pegasus", {}, {"prefix": "Say: "}, "Say: ", {}),
     ],
 )
-def test_each_family_matches_generate_on_both_backends(translator, beams, family, keywords, ours, prefix, reference):
+def test_each_family_matches_generate_on_each_backend(translator, beams, family, keywords, ours, prefix, reference):
     model = translator(family, **keywords)
     settings = {"num_beams": beams, "early_stopping": beams > 1}
     expected = generate(model, [prefix + text for text in TEXTS], **reference, **settings)
     assert len(set(expected)) > 2
-    for backend, chosen in (("auto", "ctranslate2"), ("torch", "transformers")):
+    for backend, chosen in (("auto", "packed"), ("ctranslate2",) * 2, ("transformers",) * 2):
         translation = runner(Translation, model, {"backend": backend, **settings}, on=chosen, **ours)
         assert translation.run(TEXTS).to_pylist() == expected, backend
         assert translation.task.spec.tokenizer.kind != "transformers"
@@ -50,13 +51,14 @@ def test_each_family_matches_generate_on_both_backends(translator, beams, family
             {"num_beams": 3, "no_repeat_ngram_size": 2, "renormalize_logits": True, "early_stopping": True},
             "ctranslate2",
         ),
-        ({"num_beams": 3, "no_repeat_ngram_size": 2}, "transformers"),
-        ({"repetition_penalty": 1.5}, "transformers"),
+        ({"num_beams": 3, "no_repeat_ngram_size": 2}, "packed"),
+        ({"repetition_penalty": 1.5}, "packed"),
     ],
 )
-def test_settings_take_ctranslate2_only_where_they_map(translator, settings, backend):
+def test_a_gpu_takes_ctranslate2_only_where_the_settings_map(translator, settings, backend):
     model = translator("marian")
-    assert run(Translation, model, TEXTS, options=settings, on=backend) == generate(model, TEXTS, **settings)
+    assert runner(Translation, model, settings, on="packed").job.info()["backend_on_gpu"] == backend
+    assert run(Translation, model, TEXTS, options=settings | {"backend": backend}) == generate(model, TEXTS, **settings)
 
 
 def test_keywords_override_the_models_settings(translator):
@@ -80,7 +82,7 @@ def test_t5_uses_the_prefix_and_beams_that_it_declares(hub):
     texts = SENTENCES[:4]
     prompts = [f"translate English to French: {text}" for text in texts]
     expected = generate(hub(T5), prompts, num_beams=4, max_length=300, early_stopping=True)
-    assert run(Translation, hub(T5), texts, on="ctranslate2", source_lang="en", target_lang="fr") == expected
+    assert run(Translation, hub(T5), texts, on="packed", source_lang="en", target_lang="fr") == expected
 
 
 def test_line_breaks_are_kept_and_a_shared_sentence_is_translated_once(translator, monkeypatch):
@@ -88,11 +90,9 @@ def test_line_breaks_are_kept_and_a_shared_sentence_is_translated_once(translato
     a, b = ours.run(TEXTS[:2]).to_pylist()
     texts = [f"\n{TEXTS[0]}  {TEXTS[1]}\r\n\r\n  {TEXTS[0]}\n", f" {TEXTS[1]} "]
     sizes = []
-    from sparkinfer.backends.ctranslate2.generator import CTranslate2Generator
-
-    start = CTranslate2Generator.start
+    start = PackedDecoder.start
     monkeypatch.setattr(
-        CTranslate2Generator,
+        PackedDecoder,
         "start",
         lambda self, batch, request: sizes.append(len(batch)) or start(self, batch, request),
     )
@@ -165,7 +165,7 @@ def test_an_overlong_sentence_is_split_further_and_loses_nothing(translator):
         run(Translation, translator("marian"), [text], options={"max_length": 20, "long_text": "error"})
 
 
-@pytest.mark.parametrize("backend", ["ctranslate2", "transformers"])
+@pytest.mark.parametrize("backend", ["packed", "ctranslate2", "transformers"])
 def test_output_that_reaches_the_limit_is_reported_as_cut(hub, backend):
     options = {"max_new_tokens": 8, "on_error": "report", "backend": backend}
     rows = run(Translation, hub(T5), ["Good.", SENTENCES[5]], options=options, **EN_DE)

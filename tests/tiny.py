@@ -40,7 +40,7 @@ _TOKENIZER_OF = {
     "roberta": "bytes",
     "gpt2": "bytes",
     "llama": "bytes",
-    **dict.fromkeys(("qwen2", "qwen3", "mistral", "bart", "modernbert", "mpnet"), "bytes"),
+    **dict.fromkeys(("qwen2", "qwen3", "gemma", "mistral", "bart", "modernbert", "mpnet"), "bytes"),
     "xlm-roberta": "pieces",
     "camembert": "pieces",
     **dict.fromkeys(("gemma2", "gemma3_text"), "pieces"),
@@ -58,7 +58,8 @@ _AS_PUBLISHED = {
     },
     "modernbert": {"local_attention": 8, **{f"{name}_token_id": 2 for name in ("bos", "eos", "cls", "sep")}},
     "bart": {"decoder_layers": 2, "decoder_attention_heads": 2, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48},
-    **dict.fromkeys(("llama", "mistral", "qwen2"), _GROUPED),
+    **dict.fromkeys(("llama", "mistral", "qwen2", "gemma"), _GROUPED),
+    "t5": {"d_kv": 16, "d_ff": 48},
     "qwen3": _GROUPED | {"head_dim": 16},
 }
 """What a family's default configuration lacks of its much-used models, at a tiny size."""
@@ -146,15 +147,18 @@ def encoder(folder: Path, family, head, labels=None, **config):
 
 
 def translator(folder: Path, family, targets=(), **generation):
-    """`family` is t5, marian, m2m_100, nllb, mbart, mbart50, bart or pegasus."""
+    """`family` is t5, flan-t5, mt5, marian, m2m_100, nllb, mbart, mbart50, bart or pegasus."""
     folder.mkdir(exist_ok=True)
+    is_t5 = family.endswith("t5")
     tokenizer = translator_tokenizer(folder, family, targets)
     size = max(*tokenizer.get_vocab().values(), *tokenizer.all_special_ids, *tokenizer("a").input_ids) + 1
     ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id, "vocab_size": size}
-    start = tokenizer.pad_token_id if family in ("t5", "marian", "pegasus") else tokenizer.eos_token_id
-    if family == "t5":
+    start = tokenizer.pad_token_id if is_t5 or family in ("marian", "pegasus") else tokenizer.eos_token_id
+    if is_t5:
         pairs = {f"translation_{a}_to_{b}": {"prefix": f"{a} to {b}: "} for a, b in [("en", "de"), ("fr", "de")]}
         shape = {"d_kv": 16, "d_ff": 48, "num_layers": 2, "num_heads": 2, "task_specific_params": pairs}
+        if family != "t5":
+            shape |= {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_decoder_layers": 1}
     else:
         sides = {"layers": 2, "attention_heads": 2, "ffn_dim": 48}
         shape = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in sides.items()}
@@ -163,7 +167,7 @@ def translator(folder: Path, family, targets=(), **generation):
             "scale_embedding": family != "bart",
             "forced_eos_token_id": None,
         }
-    kind = {"nllb": "m2m_100", "mbart50": "mbart"}.get(family, family)
+    kind = {"nllb": "m2m_100", "mbart50": "mbart", "flan-t5": "t5"}.get(family, family)
     config = transformers.AutoConfig.for_model(kind, d_model=32, decoder_start_token_id=start, **ids, **shape)
     network = randomize(transformers.AutoModelForSeq2SeqLM.from_config(config), 0.3)
     # Tied embeddings would make it repeat its last token, and large biases would drown its input.
@@ -175,7 +179,7 @@ def translator(folder: Path, family, targets=(), **generation):
         weight.data *= 0.1 if name.endswith(".bias") else 2 if "encoder_attn" in name and weight.ndim == 2 else 1
     # So that some outputs end early, and none holds a special token.
     end = network.lm_head.weight.data[tokenizer.eos_token_id]
-    if family == "t5":
+    if is_t5:
         end *= 2
     else:
         last.bias.data += 8 * end / end.square().sum()
@@ -187,7 +191,7 @@ def translator(folder: Path, family, targets=(), **generation):
 
 
 def translator_tokenizer(folder, family, targets):
-    if family in ("t5", "bart", "pegasus"):
+    if family in ("t5", "flan-t5", "mt5", "bart", "pegasus"):
         return roberta_style("pieces")
     pieces = folder / "sentencepiece.bpe.model"
     with pieces.open("wb") as file:

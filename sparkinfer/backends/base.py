@@ -125,7 +125,7 @@ class Backend(ABC):
     """Whether what it loads serves one request only."""
     needs_gpu: ClassVar[bool] = False
     may_give_way: ClassVar[bool] = False
-    """Whether the general backend stands in on a worker where this one cannot start, unless the user named it."""
+    """Whether another stands in on a worker where this one cannot start, unless the user named it."""
     requirements: ClassVar[tuple[str, ...]] = ()
     """The packages that a worker needs for it, beyond those that every backend needs."""
 
@@ -136,6 +136,10 @@ class Backend(ABC):
     @abstractmethod
     def load(self, setup: Setup) -> LoadedModel[Any]:
         """On a worker."""
+
+    def leads_on_gpu(self, order: Order) -> bool:
+        """Whether workers with a GPU should take it before the backend that was chosen. It then prepares there."""
+        return False
 
     def runs_engine(self, file: str) -> bool:
         """Whether it can run this file of the user's in place of the model's weights."""

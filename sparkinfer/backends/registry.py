@@ -1,5 +1,6 @@
 """The backends, in the order in which they are tried."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from sparkinfer.backends.base import Backend, LoadedModel, Order, Setup, Unsupported
@@ -26,6 +27,8 @@ class Choice(NamedTuple):
     """What the backend needs besides the prepared model."""
     reason: str | None
     """Why the backends before it were passed over."""
+    on_gpu: str | None
+    """The backend that workers with a GPU try first, if another."""
 
 
 def choose(order: Order) -> Choice:
@@ -36,23 +39,33 @@ def choose(order: Order) -> Choice:
     for backend in _allowed(order.options):
         if output in backend.outputs:
             try:
-                return Choice(backend.name, backend.prepare(order), "; ".join(reasons) or _unrivalled(backend, order))
+                files = backend.prepare(order)
             except Unsupported as reason:
                 reasons.append(str(reason))
+            else:
+                return Choice(backend.name, files, "; ".join(reasons) or _unrivalled(backend, order), _on_gpu(order))
     because = "; ".join(reasons) or f"it is not used for {output.value}"
     name = _allowed(order.options)[0].name
     raise OptionError(f"The {name} backend cannot run this model as asked, because {because}. Pass backend='auto'.")
 
 
-def load(backend: Backend, setup: Setup, required: bool) -> LoadedModel[Any]:
-    """`required` tells that the user named this backend, so that no other may stand in."""
+def load(backend: Backend, setup: Setup, stand_ins: Sequence[str] = ()) -> LoadedModel[Any]:
+    """If the backend cannot start on this worker, the first of `stand_ins` that can takes its place."""
     try:
         return backend.load(setup)
     except DeviceError as error:
-        if required or not backend.may_give_way:
+        others = [name for name in stand_ins if name != backend.name]
+        if not (others and backend.may_give_way):
             raise
-        warn_once(str(error), f"{error} Running the slower transformers model on {setup.placement.device}.")
-    return BACKENDS[Transformers.name].load(setup)
+        warn_once(str(error), f"{error} Running the {others[0]} backend on {setup.placement.device} instead.")
+    return load(BACKENDS[others[0]], setup, others[1:])
+
+
+def _on_gpu(order: Order) -> str | None:
+    if order.options.backend != "auto" or order.options.device in ("cpu", -1):
+        return None
+    able = (backend for backend in BACKENDS.values() if order.model.spec.output in backend.outputs)
+    return next((backend.name for backend in able if backend.leads_on_gpu(order)), None)
 
 
 def _unrivalled(backend: Backend, order: Order) -> str | None:

@@ -13,6 +13,7 @@ from sparkinfer.models import loading, sentence_modules
 from sparkinfer.models.chat import pair_chat, render_chat
 from sparkinfer.models.checked_loading import Loaded
 from sparkinfer.models.outputs import Output
+from sparkinfer.models.sample_logits import sample_logits
 from sparkinfer.models.spec import Chat, Medium, ModelSpec
 from sparkinfer.models.tokenizer_export import describe_languages, export_tokenizer
 from sparkinfer.sequences import Sequences
@@ -66,7 +67,12 @@ def _with_head(spec: ModelSpec, loaded: Loaded, root: Path, target: Path) -> Mod
     if spec.output is None:
         return replace(spec, pooling=sentence_modules.text_settings(root))
     if spec.output is Output.GENERATED_TOKENS:
-        return replace(spec, generation=_generation_settings(network), languages=describe_languages(tokenizer))
+        return replace(
+            spec,
+            generation=_generation_settings(network),
+            languages=describe_languages(tokenizer),
+            sample_logits=sample_logits(network, tokenizer),
+        )
     if spec.output is Output.VECTOR:
         spec = replace(spec, pooling=sentence_modules.export(root, target))
     elif spec.output is Output.SEQUENCE_LOGITS:

@@ -113,6 +113,20 @@ class Pooling:
 
 
 @dataclass(frozen=True)
+class SampleLogits:
+    """A generating model's best next tokens after `decoded`, given `source` if it has an encoder."""
+
+    source: list[int]
+    decoded: list[int]
+    best_ids: list[int]
+    best_logits: list[float]
+    spread: float
+    """The standard deviation of all the logits."""
+    precision: str
+    """That in which the weights are stored, and these were computed."""
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     output: Output | None
     """None where only the tokenizer is prepared."""
@@ -128,6 +142,7 @@ class ModelSpec:
     ignores_padding: bool = True
     tokenizer: TokenizerSpec = field(default_factory=TokenizerSpec)
     generation: dict[str, Any] = field(default_factory=dict)
+    sample_logits: SampleLogits | None = None
     chat: Chat | None = None
     languages: Languages = field(default_factory=Languages)
     pooling: Pooling | None = None
@@ -159,6 +174,7 @@ class ModelSpec:
             tokenizer[name] = tokenizer[name] and Template(**tokenizer[name])
         spec["tokenizer"] = TokenizerSpec(**tokenizer)
         spec["languages"] = Languages(**spec["languages"])
+        spec["sample_logits"] = spec["sample_logits"] and SampleLogits(**spec["sample_logits"])
         spec["chat"] = spec["chat"] and Chat(**spec["chat"])
         spec["pooling"] = spec["pooling"] and Pooling(**spec["pooling"])
         return cls(**spec)

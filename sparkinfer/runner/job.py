@@ -43,6 +43,8 @@ class Job:
     """The task's attribute of this name, from the driver. It is not saved, so each load works it out anew."""
     backend_reason: str | None = None
     """Why no faster backend was taken."""
+    backend_on_gpu: str | None = None
+    """The one that workers with a GPU try first, if another."""
     version: str | None = None
     """That of the source's files."""
 
@@ -68,6 +70,7 @@ class Job:
             "model": self.source,
             "revision": self.revision,
             "backend": self.backend,
+            "backend_on_gpu": self.backend_on_gpu or self.backend,
             "backend_reason": self.backend_reason,
             "options": {**self.arguments, **asdict(self.options)},
         }
@@ -129,7 +132,13 @@ def _with_backend(job: Job, task: Task[Any], cache: Cache) -> Job:
     log.info(
         "%s runs on the %s backend%s", job.source, choice.backend, f", because {choice.reason}" if choice.reason else ""
     )
-    return replace(job, backend=choice.backend, backend_reason=choice.reason, files={**job.files, **choice.files})
+    return replace(
+        job,
+        backend=choice.backend,
+        backend_reason=choice.reason,
+        backend_on_gpu=choice.on_gpu,
+        files={**job.files, **choice.files},
+    )
 
 
 def plan_own_task(model: ModelName, keywords: Mapping[str, Any]) -> Job:

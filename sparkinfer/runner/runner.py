@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from sparkinfer.backends import registry
 from sparkinfer.backends.base import Backend, LoadedModel, Placement, Setup
+from sparkinfer.backends.transformers.backend import Transformers
 from sparkinfer.errors import OptionError
 from sparkinfer.logs import log, warn_once
 from sparkinfer.runner.counters import Counters
@@ -48,7 +49,8 @@ class Runner:
         if self.job.backend is None:
             ChunkProcessor(self.task, rows, None, self.counters).process_all()
         elif rows.wanted:
-            self._run_model(registry.BACKENDS[self.job.backend], rows, len(columns))
+            on_gpu = self.job.backend_on_gpu if self._setup.placement.gpu is not None else None
+            self._run_model(registry.BACKENDS[on_gpu or self.job.backend], rows, len(columns))
         self._count(rows, len(columns[0]))
         return rows.results()
 
@@ -87,7 +89,8 @@ class Runner:
 
     def _load(self, backend: Backend, setup: Setup) -> LoadedModel[Any]:
         began = time.perf_counter()
-        model = registry.load(backend, setup, required=self.job.options.backend != "auto")
+        stand_ins = [str(self.job.backend), Transformers.name] if self.job.options.backend in ("auto", "torch") else []
+        model = registry.load(backend, setup, stand_ins)
         # Once glibc has freed a block of this size it keeps smaller ones, rather than fault them in for each batch.
         np.empty(31 << 20, np.uint8)
         self.counters.model_loads += 1

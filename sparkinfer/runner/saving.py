@@ -20,7 +20,7 @@ FORMAT = 1
 def save(job: Job, folder: Path, always_weights: bool) -> None:
     """A Hub model is saved as its name and commit, unless `always_weights`. Any other brings its weights."""
     saved = {"format": FORMAT, **job.info()}
-    del saved["backend"], saved["backend_reason"]  # The next machine chooses again.
+    del saved["backend"], saved["backend_on_gpu"], saved["backend_reason"]  # The next machine chooses again.
     folder.mkdir(parents=True, exist_ok=True)
     if job.files and (always_weights or not job.on_hub):
         copy_sealed(job.files["model"].local(), folder / SAVED_MODEL)

@@ -10,6 +10,7 @@ import ctranslate2
 
 from sparkinfer.backends.base import BatchLimits, LoadedModel, Request, Setup, generated
 from sparkinfer.backends.ctranslate2.settings import decoding_options
+from sparkinfer.backends.key_value_budget import KeyValueBudget
 from sparkinfer.errors import DeviceError
 from sparkinfer.sequences import Array, Sequences
 
@@ -19,34 +20,24 @@ _FAST = {"cpu": ("int8_float32", "float32"), "cuda": ("bfloat16", "float32")}
 class CTranslate2Generator(LoadedModel[Sequences]):
     backend = "ctranslate2"
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, folder: Path, precision: str) -> None:
         self._placement = placement = setup.placement
-        device = "cpu" if placement.gpu is None else "cuda"
-        if device == "cuda":
-            _load_cublas()
-        try:
-            supported = ctranslate2.get_supported_compute_types(device, placement.gpu or 0)
-        except (RuntimeError, ValueError) as error:
-            raise DeviceError(f"CTranslate2 cannot use the GPU: {error}.") from error
-        wanted = {"auto": ("float32",), "fast": _FAST[device]}.get(setup.precision, (setup.precision,))
-        self.precision = next((kind for kind in wanted if kind in supported), "")
-        if not self.precision:
-            raise DeviceError(f"CTranslate2 has no {setup.precision} on {placement.device}.")
-        self._causal = setup.model.spec.is_causal
+        self._spec, self._causal, self.precision = setup.model.spec, setup.model.spec.is_causal, precision
         self._model = (ctranslate2.Generator if self._causal else ctranslate2.Translator)(
-            str(setup.files["ctranslate2"]),
-            device=device,
+            str(folder),
+            device="cpu" if placement.gpu is None else "cuda",
             device_index=placement.gpu or 0,
             compute_type=self.precision,
             intra_threads=placement.threads,
             max_queued_batches=-1,
         )
+        self._budget = KeyValueBudget.of(placement)
 
     def limits(self, request: Request) -> BatchLimits:
-        beams = request.settings.get("num_beams", 1)
-        if self._placement.gpu is None:
-            return BatchLimits(max(8192 // max(beams, 2), 512))
-        return BatchLimits(int(65536 * self._placement.share) // beams)
+        beams, on_cpu = request.settings.get("num_beams", 1), self._placement.gpu is None
+        fastest = max(8192 // max(beams, 2), 512) if on_cpu else int(65536 * self._placement.share) // beams
+        item_size = 2 if self.precision.endswith("float16") else 4
+        return self._budget.batch_limits(self._spec, request.settings, item_size, BatchLimits(fastest))
 
     def start(self, batch: Sequences, request: Request) -> Callable[[], Array]:
         sources = [list(map(str, ids)) for ids in batch.tolist()]
@@ -84,6 +75,22 @@ class CTranslate2Generator(LoadedModel[Sequences]):
             sources, [prefix] * len(sources), max_input_length=0, asynchronous=True, **options
         )
         return jobs
+
+
+def compute_type(setup: Setup) -> str:
+    """CTranslate2's name for the precision. Raises `DeviceError` if it cannot run here at all."""
+    placement = setup.placement
+    device = "cpu" if placement.gpu is None else "cuda"
+    if device == "cuda":
+        _load_cublas()
+    try:
+        supported = ctranslate2.get_supported_compute_types(device, placement.gpu or 0)
+    except (RuntimeError, ValueError) as error:
+        raise DeviceError(f"CTranslate2 cannot use the GPU: {error}.") from error
+    for kind in {"auto": ("float32",), "fast": _FAST[device]}.get(setup.precision, (setup.precision,)):
+        if kind in supported:
+            return kind
+    raise DeviceError(f"CTranslate2 has no {setup.precision} on {placement.device}.")
 
 
 def _ids(tokens: list[str], ends: list[int], forced_end: int | None) -> list[int]:

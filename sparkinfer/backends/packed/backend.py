@@ -4,19 +4,27 @@ from typing import Any
 
 from sparkinfer.backends.base import Backend, LoadedModel, Order, Setup
 from sparkinfer.backends.packed.architectures import describe
+from sparkinfer.backends.packed.decoder.settings import Settings
 from sparkinfer.models.cache import Entry
-from sparkinfer.models.outputs import ENCODER_OUTPUTS
+from sparkinfer.models.outputs import ENCODER_OUTPUTS, Output
 
 
 class Packed(Backend):
     name = "packed"
-    outputs = ENCODER_OUTPUTS
+    may_give_way = True
+    outputs = ENCODER_OUTPUTS | {Output.GENERATED_TOKENS}
 
     def prepare(self, order: Order) -> dict[str, Entry]:
         describe(order.model.spec)
+        if order.model.spec.output is Output.GENERATED_TOKENS:
+            Settings.of(order.request.settings)
         return {}
 
     def load(self, setup: Setup) -> LoadedModel[Any]:
+        if setup.model.spec.output is Output.GENERATED_TOKENS:
+            from sparkinfer.backends.packed.decoder.model import PackedDecoder
+
+            return PackedDecoder(setup)
         from sparkinfer.backends.packed.encoder import PackedEncoder
 
         return PackedEncoder(setup)

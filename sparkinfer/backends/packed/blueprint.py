@@ -47,6 +47,8 @@ class BucketedBias:
     table: str
     buckets: int
     max_distance: int
+    causal: bool = False
+    """Whether all the buckets are for keys behind the query."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,8 @@ class Attention:
     bias: BucketedBias | DisentangledBias | None = None
     reads_source: bool = False
     """Whether the keys and values come from the encoder's output."""
+    transposed: bool = False
+    """Whether the weights are stored as (inputs, outputs)."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,16 @@ class FeedForward:
     output: str
     activation: str
     gated: bool = False
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
+class Sinusoids:
+    """Fixed positions: sines in the first half of the channels, and cosines in the second."""
+
+    count: int
+    steps: int
+    """From one channel to the next, the frequency falls by this root of 10,000."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +112,8 @@ class Embeddings:
     """The names that the table may be saved under. Of tied weights, only one is."""
     scale: float = 1.0
     positions: str | None = None
+    sinusoids: Sinusoids | None = None
+    """For where the table of positions was not saved."""
     first_position: int = 0
     padding_id: int | None = None
     """A token that takes no position of its own, as in RoBERTa, but the one before `first_position`."""
@@ -116,6 +132,16 @@ class Stack:
     """Only where norms come first."""
 
 
+@dataclass(frozen=True)
+class Vocabulary:
+    """A generating model's last product."""
+
+    names: tuple[str, ...]
+    scale: float = 1.0
+    """Of its input."""
+    bias: str | None = None
+
+
 class Reads(Enum):
     """The tokens of each sequence that the head reads."""
 
@@ -132,6 +158,7 @@ class Blueprint:
     reads: Reads = Reads.EVERY
     source_stack: Stack | None = None
     """The encoder of an encoder-decoder model."""
+    vocabulary: Vocabulary | None = None
     start_id: int | None = None
     """For a classifier whose decoder reads the text again, one token later: the token that it starts with."""
     ignored_ending: int | None = None

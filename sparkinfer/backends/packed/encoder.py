@@ -10,11 +10,14 @@ from sparkinfer.backends import probe
 from sparkinfer.backends.base import BatchLimits, Request, Setup
 from sparkinfer.backends.packed.cuda_graphs import CudaGraphs
 from sparkinfer.backends.packed.layers.attention_kernels import Layout, by_length
+from sparkinfer.backends.packed.layers.packed_context import rounded_up
 from sparkinfer.backends.packed.layers.torch_model import TorchModel
 from sparkinfer.backends.packed.layers.weights import Weights
 from sparkinfer.backends.packed.network import Network
 from sparkinfer.backends.pooling import skipped_tokens
 from sparkinfer.sequences import Array, Sequences
+
+_MOST_TOKENS_IN_A_GRAPH = 4096
 
 
 class PackedEncoder(TorchModel[Sequences]):
@@ -34,7 +37,7 @@ class PackedEncoder(TorchModel[Sequences]):
             lambda network: self._run(network, probe.probe_batch(setup.model, self._spec.window, pair=False)).numpy(),
         )
         if self.on_gpu and by_length not in self._network.kernels.values():
-            self._graphs = CudaGraphs(self._network, self.device)
+            self._graphs = CudaGraphs(self.device)
         # The widest moment holds the input, the projections and the expanded layer, in torch's round blocks.
         tokens = self.token_budget(16 * width * self.dtype.itemsize, most=65536)
         if not self.on_gpu:
@@ -53,21 +56,27 @@ class PackedEncoder(TorchModel[Sequences]):
         wanted = len(batch.ids) if self._spec.per_token else len(batch)
         batch = network.without_ignored_endings(batch)
         if not self.on_gpu:
-            batch = _rounded_up(batch)
+            batch = rounded_up(batch)
         tokens = network.token_rows(batch, unpooled)
         bounds = np.zeros(len(batch) + 1, np.int32)
         batch.lengths.cumsum(out=bounds[1:])
-        outputs = self._graphs.run(tokens, bounds) if self._graphs else None
+        outputs = self._replay(self._graphs, tokens, bounds) if self._graphs else None
         if outputs is None:
             layout = Layout(self.upload(bounds), int(batch.lengths.max()), batch.lengths.tolist())
             outputs = network(self.upload(tokens), layout)
         return outputs[:wanted]
 
+    def _replay(self, graphs: CudaGraphs, tokens: Array, bounds: Array) -> torch.Tensor | None:
+        """A graph freezes its shapes, so the batch is rounded up with empty sequences and tokens of no sequence."""
+        count, rows = tokens.shape[1], len(bounds) - 1
+        # There is always a spare token, for the empty sequences to start at.
+        all_tokens, all_rows = max(1 << count.bit_length(), 32), 1 << (rows - 1).bit_length()
+        if all_tokens > _MOST_TOKENS_IN_A_GRAPH:
+            return None
+        padded_tokens, padded_bounds = np.zeros((len(tokens), all_tokens), np.int32), np.full(all_rows + 1, count)
+        padded_tokens[:, :count], padded_bounds[: len(bounds)] = tokens, bounds
 
-def _rounded_up(batch: Sequences) -> Sequences:
-    """oneDNN compiles its kernels for each count of tokens. A spare sequence keeps the counts few."""
-    spare = -len(batch.ids) % 8
-    if not spare:
-        return batch
-    types = None if batch.types is None else np.pad(batch.types, (0, spare))
-    return Sequences(np.pad(batch.ids, (0, spare)), np.append(batch.lengths, spare), types)
+        def compute(tokens: torch.Tensor, bounds: torch.Tensor) -> torch.Tensor:
+            return self._network(tokens, Layout(bounds, all_tokens, [])).float()
+
+        return graphs.run((all_tokens, all_rows), [padded_tokens, padded_bounds], compute)

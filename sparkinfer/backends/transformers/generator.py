@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from sparkinfer.backends.base import BatchLimits, Request, Setup, generated
+from sparkinfer.backends.key_value_budget import KeyValueBudget
 from sparkinfer.backends.packed.layers.torch_model import TorchModel
 from sparkinfer.backends.transformers.products import folder_to_load, use_fast_products
 from sparkinfer.models.loading import load_auto_tokenizer, load_network, quiet
@@ -28,23 +29,21 @@ class TransformersGenerator(TorchModel[Sequences]):
         use_fast_products(network, model, self.arithmetic)
         self._network = network.to(self.device)
         self.log_arithmetic()
-        config = network.config.get_text_config() if self._causal else network.config
-        # A source token costs keys and values in each layer, for itself and for about two output tokens.
-        cached = 6 * getattr(config, "num_hidden_layers", 24) * getattr(config, "hidden_size", 1024)
-        self._bytes_a_token = 2 * cached * self.dtype.itemsize
+        self._budget = KeyValueBudget.of(setup.placement)
 
     def limits(self, request: Request) -> BatchLimits:
         settings, beams = request.settings, request.settings.get("num_beams", 1)
-        tokens = self.token_budget(beams * self._bytes_a_token, most=32768)
-        if not self.on_gpu:  # Each step reads all the weights for a few rows, so a larger batch pays here.
-            tokens = max(tokens * 8 // beams, tokens)
+        # Each step reads all the weights for a few rows, so even on a CPU a large batch pays.
+        tokens = 32768 if self.on_gpu else max(8192 // beams, 1024) * self.placement.threads
         # These settings would count a causal model's padding as part of its prompt.
         reads_padding = self._causal and any(map(settings.get, ("min_length", "no_repeat_ngram_size")))
         # Older versions of 4 go on searching for a row that is done, as long as another in its batch is not.
         stops_together = transformers.__version__ < "5" and not hasattr(self._network, "_check_early_stop_heuristic")
         stops_together &= beams > 1 and settings.get("early_stopping") is not True
         one_at_a_time = reads_padding or stops_together or _reads_text(request)
-        return BatchLimits(tokens, 1 if one_at_a_time else max(4096 // beams, 1))
+        fastest = BatchLimits(tokens, 1 if one_at_a_time else max(4096 // beams, 1))
+        # generate copies the whole cache to reorder its beams.
+        return self._budget.batch_limits(self._model.spec, settings, self.dtype.itemsize * min(beams, 2), fastest)
 
     @torch.inference_mode()
     def start(self, batch: Sequences, request: Request) -> Callable[[], Array]:

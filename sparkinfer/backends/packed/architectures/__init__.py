@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from sparkinfer.backends.base import Unsupported
-from sparkinfer.backends.packed.architectures import bart, bert, deberta, distilbert, llama, modernbert, mpnet
+from sparkinfer.backends.packed.architectures import bart, bert, deberta, distilbert, gpt2, llama, modernbert, mpnet, t5
 from sparkinfer.backends.packed.blueprint import Blueprint, Reads, refuse
 from sparkinfer.models.outputs import Output
 from sparkinfer.models.spec import ModelSpec
@@ -17,8 +17,10 @@ _BY_MODEL_TYPE: dict[str, Callable[[ModelSpec], Blueprint]] = {
     "mpnet": mpnet.describe,
     "deberta-v2": deberta.describe,
     "modernbert": modernbert.describe,
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), llama.describe),
-    "bart": bart.describe,
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma"), llama.describe),
+    "gpt2": gpt2.describe,
+    **dict.fromkeys(("t5", "mt5"), t5.describe),
+    **dict.fromkeys(("bart", "mbart", "marian", "pegasus", "m2m_100"), bart.describe),
 }
 _POOLED_TOKEN = {"cls": Reads.FIRST, "lasttoken": Reads.LAST}
 

@@ -1,4 +1,4 @@
-"""Llama, and the causal models of its shape: Mistral, Qwen2 and Qwen3."""
+"""Llama, and the causal models of its shape: Mistral, Qwen2, Qwen3 and the first Gemma."""
 
 from sparkinfer.backends.base import Unsupported
 from sparkinfer.backends.packed.architectures.bert import base_name
@@ -13,6 +13,7 @@ from sparkinfer.backends.packed.blueprint import (
     Norm,
     Reads,
     Stack,
+    Vocabulary,
     activation,
     refuse,
 )
@@ -22,7 +23,7 @@ from sparkinfer.models.spec import ModelSpec
 
 def describe(spec: ModelSpec) -> Blueprint:
     config = spec.config
-    refuse(config, "use_sliding_window")
+    refuse(config, "use_sliding_window", "use_bidirectional_attention")
     if config.get("is_causal") is False:
         raise Unsupported(f"the packed backend runs {config['model_type']} only with causal attention")
     stack = _stack(config, base_name(spec, "model"))
@@ -33,12 +34,16 @@ def describe(spec: ModelSpec) -> Blueprint:
             return Blueprint(stack, (Dense("score"),), Reads.LAST, ignored_ending=config["pad_token_id"])
         case Output.TOKEN_LOGITS:
             return Blueprint(stack, (Dense("score"),))
+        case Output.GENERATED_TOKENS:
+            return Blueprint(stack, vocabulary=Vocabulary(("lm_head", "model.embed_tokens")))
     raise Unsupported(f"the packed backend does not run {config['model_type']} for this task")
 
 
 def _stack(config: Config, base: str) -> Stack:
+    is_gemma = config["model_type"] == "gemma"
+
     def norm(name: str) -> Norm:
-        return Norm(name, config["rms_norm_eps"], root_mean_square=True)
+        return Norm(name, config["rms_norm_eps"], root_mean_square=True, weight_offset=float(is_gemma))
 
     head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     scaling = config.get("rope_parameters") or config.get("rope_scaling") or {}
@@ -71,5 +76,5 @@ def _stack(config: Config, base: str) -> Stack:
                 gated=True,
             ),
         ]
-    embeddings = Embeddings((f"{base}embed_tokens",))
+    embeddings = Embeddings((f"{base}embed_tokens", "lm_head"), scale=config["hidden_size"] ** 0.5 if is_gemma else 1.0)
     return Stack(embeddings, tuple(layers), norms_first=True, final_norm=norm(f"{base}norm"))

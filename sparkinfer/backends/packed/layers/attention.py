@@ -49,9 +49,9 @@ class SelfAttention:
         self._norm, self._rotary = norm, rotary
         names = list(described.projections)
         self._query = weights.linear(names.pop(0), shift=norm.shift) if narrows and len(names) > 1 else None
-        self._project = weights.linear(*names, shift=norm.shift)
+        self._project = weights.linear(*names, shift=norm.shift, transposed=described.transposed)
         self._head_norms = [load_norm(head_norm, weights) for head_norm in described.head_norms or ()]
-        self._output = weights.residual_linear(described.output)
+        self._output = weights.residual_linear(described.output, described.transposed)
 
     def __call__(self, x: Tensor, context: Context, read: Tensor | None) -> Tensor:
         """`read` has the index of each sequence's one token, if this layer narrows."""

@@ -15,9 +15,9 @@ class FeedForward:
         # Where one product gives both the gate and the values, the activation cannot be fused into it.
         self._activate = ACTIVATE[described.activation] if described.gated and not second else None
         fused = "none" if self._activate else described.activation
-        self._expand = weights.linear(first, activation=fused, shift=norm.shift)
+        self._expand = weights.linear(first, activation=fused, shift=norm.shift, transposed=described.transposed)
         self._values = weights.linear(*second, shift=norm.shift) if second else None
-        self._output = weights.residual_linear(described.output)
+        self._output = weights.residual_linear(described.output, described.transposed)
 
     def __call__(self, x: Tensor) -> Tensor:
         residual, x = self._norm(x)

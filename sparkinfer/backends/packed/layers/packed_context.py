@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
+import numpy as np
 from torch import Tensor
 
 from sparkinfer.backends.packed.layers.attention import Context, SelfAttention, SourceAttention
@@ -9,6 +10,7 @@ from sparkinfer.backends.packed.layers.attention_kernels import Kernel, Layout, 
 from sparkinfer.backends.packed.layers.feed_forward import FeedForward
 from sparkinfer.backends.packed.layers.stack import Stack
 from sparkinfer.backends.packed.layers.weights import Weights
+from sparkinfer.sequences import Sequences
 
 
 def choose_kernels(stacks: Iterable[Stack], weights: Weights) -> dict[Pattern, Kernel]:
@@ -37,3 +39,12 @@ class PackedContext(Context):
         assert self._source is not None
         key, value = layer.keys_and_values(self._source)
         return self._kernels[layer.pattern](query, key, value, self._layout, layer.pattern, one_query)
+
+
+def rounded_up(batch: Sequences) -> Sequences:
+    """oneDNN compiles its kernels for each count of tokens. A spare sequence keeps the counts few."""
+    spare = -len(batch.ids) % 8
+    if not spare:
+        return batch
+    types = None if batch.types is None else np.pad(batch.types, (0, spare))
+    return Sequences(np.pad(batch.ids, (0, spare)), np.append(batch.lengths, spare), types)

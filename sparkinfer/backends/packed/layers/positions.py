@@ -38,8 +38,14 @@ class BucketedBias:
         self._farthest = bias.max_distance
         ahead = torch.arange(-self._farthest, self._farthest + 1)
         half = bias.buckets // 2
-        buckets = _log_buckets(ahead.abs(), half, bias.max_distance) + half * (ahead > 0)
-        self._by_offset = weights.place(weights.read(f"{bias.table}.weight")[buckets].T)
+        if bias.causal:
+            buckets = _log_buckets((-ahead).clamp(min=0), bias.buckets, bias.max_distance)
+        else:
+            buckets = _log_buckets(ahead.abs(), half, bias.max_distance) + half * (ahead > 0)
+        table = weights.read(f"{bias.table}.weight")[buckets]
+        self.by_distance_behind = table[: self._farthest + 1].flip(0).to(weights.device, torch.float32)
+        """Each head's score for a key so far behind its query. The last row is also for those farther."""
+        self._by_offset = weights.place(table.T)
         self._scores = self._by_offset[:, :0, None]
 
     def __call__(self, query: Tensor, key: Tensor) -> Tensor:

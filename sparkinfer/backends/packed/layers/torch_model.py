@@ -28,7 +28,7 @@ class TorchModel(LoadedModel[BatchType]):
                 f"This task has a GPU, but torch {torch.__version__} cannot use it. Install a CUDA build of "
                 "torch that suits the driver, or pass device='cpu'."
             )
-        self._use(Arithmetic.of(setup))
+        self.use_arithmetic(Arithmetic.of(setup))
         self.use_threads(setup.placement.threads)
 
     @property
@@ -44,14 +44,14 @@ class TorchModel(LoadedModel[BatchType]):
     ) -> Network:
         """See `build_fastest`. This model's precision becomes that of the network."""
         network, arithmetic = build_fastest(setup, width, build, run_probe, self.probes_half)
-        self._use(arithmetic)
+        self.use_arithmetic(arithmetic)
         self.log_arithmetic()
         return network
 
     def log_arithmetic(self) -> None:
         log.info("The arithmetic on %s is %s", self.device, self.arithmetic)
 
-    def _use(self, arithmetic: Arithmetic) -> None:
+    def use_arithmetic(self, arithmetic: Arithmetic) -> None:
         self.arithmetic, self.precision, self.dtype = arithmetic, arithmetic.precision, arithmetic.dtype
         self.close_call_margin = arithmetic.close_call_margin
 

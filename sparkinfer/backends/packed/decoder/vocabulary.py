@@ -1,0 +1,49 @@
+"""From the last hidden states to a logit for each word."""
+
+import torch
+from torch import Tensor
+
+from sparkinfer.backends.packed import blueprint
+from sparkinfer.backends.packed.decoder.operations import Operations
+from sparkinfer.backends.packed.layers.embeddings import saved_name
+from sparkinfer.backends.packed.layers.weights import Weights
+
+_BLOCK = 8192
+"""On a CPU, the words in one product. Its output is then still in the core's cache when it is widened."""
+_RESCORED = 32
+
+
+class Vocabulary:
+    """On a CPU the product may be narrower than float32. Each row's best words are then scored again exactly.
+
+    A search takes only such words. The others count only in the softmax's sum, where their errors mostly cancel.
+    """
+
+    def __init__(self, described: blueprint.Vocabulary, weights: Weights, operations: Operations) -> None:
+        name = saved_name(described.names, weights)
+        table, on_cpu = weights.read(name), weights.device.type == "cpu"
+        self.size, self._scale, self._operations = len(table), described.scale, operations
+        self._bias = None
+        if described.bias and described.bias in weights and weights.read(described.bias).any():
+            self._bias = weights.read(described.bias).flatten().to(weights.device, torch.float32)
+        self._table = table if on_cpu and weights.arithmetic.precision != "float32" else None
+        self._dtype = weights.dtype
+        self._block = _BLOCK if on_cpu else self.size
+        self._products = [
+            weights.product(f"{name}:{start}", weights.read(name)[start : start + self._block], None)
+            for start in range(0, self.size, self._block)
+        ]
+
+    def __call__(self, hidden: Tensor, logits: Tensor) -> None:
+        """Fills `logits`, which is float32, from as many of the first rows of `hidden`."""
+        if self._scale != 1:
+            hidden = hidden * self._scale
+        narrow = hidden.to(self._dtype)
+        for product, block in zip(self._products, logits.split(self._block, dim=1), strict=True):
+            block.copy_(product(narrow)[: len(logits)])
+        if self._bias is not None:
+            logits += self._bias
+        if self._table is not None:
+            _, ids = self._operations.top_k(logits, min(_RESCORED, self.size))
+            exact = self._operations.dot_rows(self._table, ids, hidden[: len(logits)].float())
+            logits.scatter_(1, ids, exact if self._bias is None else exact + self._bias[ids])

@@ -4,4 +4,4 @@
 set -eu
 /databricks/python/bin/pip install --no-deps "$SPARKINFER_WHEEL" "ctranslate2>=4.6" "sentencex>=1.0"
 /databricks/python/bin/pip install "langcodes>=3.4" "linkify-it-py>=2.0" "markdown-it-py>=2.2" \
-    "phonenumbers>=8.13" "python-stdnum>=1.19"
+    "numba>=0.59" "phonenumbers>=8.13" "python-stdnum>=1.19"

@@ -69,7 +69,7 @@ def local_indices(addresses: list[str], visible: str | None) -> list[int]:
 
 @cache
 def visible_gpus() -> int:
-    """Asks the driver, since importing torch for this would cost a CTranslate2 worker on a CPU seconds."""
+    """Asks the driver, since importing torch for this would cost a worker that runs no torch model seconds."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:

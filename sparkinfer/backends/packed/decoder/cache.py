@@ -14,9 +14,16 @@ class KeyValueCache:
     """
 
     def __init__(self, slots: int, shape: tuple[int, int, int], device: torch.device, dtype: torch.dtype) -> None:
-        """`shape` is the layers, the key heads and the head size."""
+        """`shape` is the layers, the key heads and the head size. On a CPU the pool is float32."""
         layers, *token = shape
-        self.keys, self.values = torch.empty(2, layers, slots + 1, *token, device=device, dtype=dtype)
+        size = (2, layers, slots + 1, *token)
+        # NumPy asks Linux for huge pages, and torch does not. Attention reads from all over the pool.
+        pool = (
+            torch.from_numpy(np.empty(size, np.float32))
+            if device.type == "cpu"
+            else torch.empty(size, device=device, dtype=dtype)
+        )
+        self.keys, self.values = pool
         self.keys[:, 0] = self.values[:, 0] = 0
         self.capacity = self.free = slots
         # A stack, so that the same memory is used again. On a CPU the rest is then never touched.

@@ -37,6 +37,7 @@ class PackedDecoder(TorchModel[Sequences]):
             self._network = DecoderNetwork(setup.model, weights, vocabulary_precision(setup, precision), self.upload)
             with self._on_device():
                 if sample is None or agrees(self._network, sample, precision):
+                    self.log_arithmetic()
                     return
             del self._network
         raise DeviceError(f"On {self.device}, the packed decoder's outputs differ from the model's.")

@@ -72,19 +72,6 @@ class PrepackedLinear(OneDnnLinear):
         super().__init__(torch.ops.mkldnn._reorder_linear_weight(weight, 1024), bias, activation)
 
 
-class CastLinear(Linear):
-    """A product at `dtype`, inside a network of another precision."""
-
-    def __init__(self, linear: Linear, dtype: torch.dtype) -> None:
-        self._linear, self._dtype = linear, dtype
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._linear(x.to(self._dtype)).to(x.dtype)
-
-    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
-        return self._linear.add_to(residual.to(self._dtype), x.to(self._dtype)).to(residual.dtype)
-
-
 def fastest_linear(device: torch.device, dtype: torch.dtype, prepacked: bool = True) -> type[Linear]:
     """Without `prepacked`, one that makes no copy of its weight."""
     if device.type == "cpu":

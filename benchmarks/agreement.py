@@ -29,6 +29,10 @@ STEPS = {
     "bart_mnli": 50,
     "summarization": 4,
     "generation": 20,
+    "t5_base": 15,
+    "bart_cnn": 8,
+    "flan": 15,
+    "chat": 15,
 }
 JOINED = "ner_joined"
 SAVED = Path("build/references")
@@ -40,7 +44,7 @@ def reference(name, rows):
     if not file.exists():
         columns = CASES[name].columns
         order = np.argsort([len(row[columns[-1]]) for row in rows])
-        results = recipe(name)(8, *([rows[i][column] for i in order] for column in columns))
+        results = recipe(name, dtype="float32")(8, *([rows[i][column] for i in order] for column in columns))
         SAVED.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps([results[i] for i in np.argsort(order)], default=lambda x: x.tolist()))
     return json.loads(file.read_text())

@@ -10,6 +10,13 @@ from functools import cache
 from pathlib import Path
 
 TOPICS = ["politics", "sport", "business"]
+INSTRUCTION = (
+    "You work at the news desk of a regional paper, and you help the editors to sort the wire reports that arrive each "
+    "morning. Read the report below with care. Then say in one short sentence what it is about, who is involved, and "
+    "which section of the paper should carry it: politics, business, sport, culture or local news. Do not add facts "
+    "that the report lacks, and do not give your own opinion of it.\n\nReport: "
+)
+"""About 100 tokens."""
 TRANSLATE = "translate English to French: "
 
 
@@ -52,6 +59,10 @@ def _mixed(data):
 
 def _prompts(data):
     return [{"text": " ".join(row["text"].split()[:12])} for row in read(data, "wmt_en_fr")]
+
+
+def _behind(prefix):
+    return lambda data: [{"text": prefix + row["text"]} for row in read(data, "wmt_en_fr")]
 
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -105,4 +116,22 @@ CASES = {
         keywords={"long_text": "truncate"},
     ),
     "generation": Case("generation_udf", "distilbert/distilgpt2", _prompts, keywords={"max_new_tokens": 24}),
+    "t5_base": Case(
+        "translation_udf",
+        "google-t5/t5-base",
+        lambda data: read(data, "wmt_en_fr"),
+        keywords={"source_lang": "en", "target_lang": "fr"},
+    ),
+    "bart_cnn": Case(
+        "summarization_udf",
+        "facebook/bart-large-cnn",
+        lambda data: read(data, "summaries"),
+        keywords={"long_text": "truncate"},
+    ),
+    "flan": Case(
+        "generation_udf", "google/flan-t5-small", _behind("Translate to German: "), keywords={"max_new_tokens": 64}
+    ),
+    "chat": Case(
+        "generation_udf", "HuggingFaceTB/SmolLM2-135M-Instruct", _behind(INSTRUCTION), keywords={"max_new_tokens": 24}
+    ),
 }

@@ -15,7 +15,7 @@ _NETWORKS = {
     "ner_udf": "AutoModelForTokenClassification",
     "embedding_udf": "AutoModel",
 }
-CASE_NAMES = ("sst2", "reviews", "mixed", "ner", "embedding", "translation")
+CASE_NAMES = ("sst2", "reviews", "mixed", "ner", "embedding", "translation", "t5_base")
 SIZES = (256, 512, 1024, 2048)
 """The tokens in a batch to choose among."""
 

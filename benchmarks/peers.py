@@ -17,7 +17,10 @@ BATCH_SIZES = {
     "translation": (4, 16),
     **dict.fromkeys(("embedding", "mpnet", "modernbert"), (16, 32, 64)),
     "bart_mnli": (3, 12, 24),
-    "generation": (16, 64),
+    **dict.fromkeys(("generation", "flan"), (16, 64)),
+    "t5_base": (4, 8),
+    "bart_cnn": (1, 2),
+    "chat": (4, 16),
 }
 
 

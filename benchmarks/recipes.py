@@ -21,7 +21,7 @@ SCHEMAS = {
 
 
 @cache
-def recipe(name):
+def recipe(name, **loading):
     """A function from a batch size and lists of texts to results, shaped as ours are."""
     import transformers
 
@@ -29,7 +29,7 @@ def recipe(name):
     case = CASES[name]
 
     def pipeline(task, **keywords):
-        return transformers.pipeline(task, case.model, device="cpu", **keywords)
+        return transformers.pipeline(task, case.model, device="cpu", **loading, **keywords)
 
     match case.factory:
         case "classification_udf":
@@ -60,7 +60,15 @@ def recipe(name):
                 early_stopping=case.keywords.get("early_stopping", True),
             )
         case "summarization_udf":
-            return _generating(pipeline("summarization"), truncation=True, max_new_tokens=199)
+            pipe = pipeline("summarization")
+            # The pipeline's own default of 256 new tokens would win over the model's limit.
+            return _generating(
+                pipe,
+                truncation=True,
+                max_new_tokens=pipe.model.config.task_specific_params["summarization"]["max_length"] - 1,
+            )
+        case "generation_udf" if name == "flan":
+            return _generating(pipeline("text2text-generation"), num_beams=1, **case.keywords)
         case "generation_udf":
             pipe = pipeline("text-generation")
             pipe.tokenizer.pad_token, pipe.tokenizer.padding_side = pipe.tokenizer.eos_token, "left"
@@ -79,6 +87,8 @@ def _generating(pipe, **keywords):
     keywords["clean_up_tokenization_spaces"] = pipe.tokenizer.clean_up_tokenization_spaces
 
     def run(size, texts):
+        if pipe.tokenizer.chat_template:
+            texts = [[{"role": "user", "content": text}] for text in texts]
         rows = (row[0] if isinstance(row, list) else row for row in pipe(texts, batch_size=size, **keywords))
         return [next(iter(row.values())) for row in rows]
 

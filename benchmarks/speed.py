@@ -17,8 +17,10 @@ def measure(spark, name, data, folder, rounds):
         quick["general path"] = case.udf(backend="transformers")
     else:
         quick["fast"] = case.udf(precision="fast")
-    quick |= peers.expert_udfs(name, tuning[: count // (3 if name == "translation" else 8)])
-    sample = {"summarization": 6, "translation": 16, "generation": 64}.get(name, max(slow_count // 6, 16))
+    quick |= peers.expert_udfs(name, tuning[: count // (3 if case.factory == "translation_udf" else 8)])
+    if case.factory == "translation_udf":
+        quick["CTranslate2 at int8"] = case.udf(backend="ctranslate2", precision="fast")
+    sample = max(slow_count // 6, *peers.BATCH_SIZES.get(name, [16]))
     slow = peers.recipe_udfs(spark, name, tuning[:sample], folder)
     for group, size in ((quick, count // 2), (slow, 4)):
         warm = frame_of(spark, tuning[:size], case.columns)

@@ -17,6 +17,10 @@ TITLES = {
     "rerank": "reranking",
     "generation": "generation",
     "summarization": "summarization",
+    "t5_base": "translation, t5-base",
+    "bart_cnn": "summarization, bart-large-cnn",
+    "flan": "generation, flan-t5-small",
+    "chat": "chat, SmolLM2-135M-Instruct",
 }
 _PEERS = ("recipe", "predict_batch_udf", "spark_udf", "expert", "OpenVINO")
 _INTERFACES = ("with_inference", "SQL", "Connect", "streaming", "MLflow", "command")

@@ -21,7 +21,11 @@ ROWS = {
     "question_answering": (120, 44),
     "rerank": (460, 180),
     "generation": (300, 128),
-    "summarization": (12, 12),
+    "summarization": (24, 12),
+    "t5_base": (100, 8),
+    "bart_cnn": (8, 4),
+    "flan": (240, 64),
+    "chat": (160, 32),
 }
 """A job's rows: for us and the experts, and for the slower peers. Each job then lasts several seconds."""
 

@@ -72,7 +72,10 @@ class Pair:
         for row in rows:
             ids = torch.tensor([row])
             written = self.theirs.generate(ids, attention_mask=torch.ones_like(ids))[0]
-            outputs.append(written[1 if self.ours.has_encoder else len(row) :].tolist())
+            written = written[1 if self.ours.has_encoder else len(row) :].tolist()
+            # Version 4.50 pads a beam that has ended.
+            ends = np.flatnonzero(np.isin(written, self.theirs.generation_config.eos_token_id))
+            outputs.append(written[: ends[0] + 1] if len(ends) else written)
         return outputs
 
 
@@ -149,7 +152,7 @@ def test_a_shared_prefix_is_computed_and_stored_once(encoder):
     first, second = random_rows(1, [30, 20])
     rows = [[*prefix, 10 + number, 5, 6] for number in range(6) for prefix in (first, second)]
     # Without sharing, these slots would hold two of the prompts.
-    scheduler = model.scheduler(rows, endless, slots=30 + 20 + 12 * 5)
+    scheduler = model.scheduler(rows, endless, slots=30 + 20 + 12 * 5 + 1)
     prompts, steps = watch(scheduler, "read_prompts"), watch(scheduler, "step")
     assert scheduler.run() == model.generate(rows, endless)
     assert sum(len(unread.ids) - unread.start for (call,) in prompts for unread in call) == 30 + 20 + 12 * 2

@@ -70,9 +70,10 @@ class FastForward:
         """Made on the first call, which never comes for a layer whose weight is only read."""
         weight, bias = self._weight.detach(), self._layer._parameters.get("bias")
         weight = weight.t() if isinstance(self._layer, Conv1D) else weight
-        precision = "float32" if self._weights.quantized and not self._quantized else None
         block = SMALL_BLOCK if weight.shape[1] > weight.shape[0] else BLOCK
-        return self._weights.product(self._name, weight, None if bias is None else bias.detach(), precision, block)
+        return self._weights.product(
+            self._name, weight, None if bias is None else bias.detach(), self._quantized, block
+        )
 
 
 def _stamp(weight: Tensor) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sparkinfer.backends.packed.layers.arithmetic import Arithmetic
 from sparkinfer.backends.packed.layers.int8 import BLOCK, SMALL_BLOCK, Int8Linear, PrepackedInt8Linear, quantize
-from sparkinfer.backends.packed.layers.linear import CastLinear, Linear
+from sparkinfer.backends.packed.layers.linear import Linear
 from sparkinfer.backends.sharing import shared_tensors
 from sparkinfer.models.prepared import Model
 from sparkinfer.models.spec import WEIGHTS_FILE
@@ -67,17 +67,17 @@ class Weights:
         return Linear(self._joined((name,), [self.read(f"{name}.weight")], self.dtype), bias, activation)
 
     def product(
-        self, name: str, weight: Tensor, bias: Tensor | None, precision: str | None = None, block: int = BLOCK
+        self, name: str, weight: Tensor, bias: Tensor | None, quantizes: bool = True, block: int = BLOCK
     ) -> Linear:
-        """A product over any weight, such as a tied embedding table. It takes and gives the network's dtype.
+        """A product over any weight, such as a tied embedding table.
 
         `name` tells the weight from the model's others, among the converted copies that a node's workers share.
-        `precision` is the network's unless given. Ask `int8_works` before giving "int8", which rotates
-        `block` channels together.
+        In an int8 network it `quantizes`, rotating `block` channels together, or else stays at float32.
         """
-        arithmetic = replace(self.arithmetic, precision=precision or self.arithmetic.precision)
-        linear = self._product(arithmetic, (name,), [weight], bias, "none", block)
-        return linear if arithmetic.dtype == self.dtype else CastLinear(linear, arithmetic.dtype)
+        arithmetic = (
+            self.arithmetic if quantizes or not self.quantized else replace(self.arithmetic, precision="float32")
+        )
+        return self._product(arithmetic, (name,), [weight], bias, "none", block)
 
     def bias(self, name: str, transposed: bool = False) -> Tensor:
         """A layer's bias at float32 on the CPU, or zeros if it has none."""

@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from sparkinfer.backends.base import Placement
+from sparkinfer.runner import loaded
 from sparkinfer.runner.job import plan
 from sparkinfer.runner.runner import Runner
 
@@ -23,6 +24,12 @@ def runner(task, model, options=None, *, on=None, gpu=None, **arguments):
 
 def run(task, model, *columns, options=None, **arguments):
     return runner(task, model, options, **arguments).run(*columns).to_pylist()
+
+
+def unload_all():
+    loaded.overflows.clear()
+    while loaded._loaded:
+        loaded._loaded.popitem()[1].close()
 
 
 def pipeline(task, model, **keywords):

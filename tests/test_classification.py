@@ -6,9 +6,8 @@ import transformers
 from sparkinfer import OptionError, RowError
 from sparkinfer.backends.packed.layers import arithmetic
 from sparkinfer.backends.packed.layers.linear import Linear, OneDnnLinear, PrepackedLinear
-from sparkinfer.runner.loaded import unload_all
 from sparkinfer.tasks.classification import Classification
-from tests.helpers import SST2, assert_same_labels, pipeline, run, runner
+from tests.helpers import SST2, assert_same_labels, pipeline, run, runner, unload_all
 from tests.tiny import SENTENCES, WINDOW
 
 SHORT = [text[:28] for text in SENTENCES]

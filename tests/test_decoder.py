@@ -17,10 +17,9 @@ from sparkinfer.backends.packed.decoder.scheduler import Budget, Scheduler
 from sparkinfer.backends.packed.decoder.settings import Settings
 from sparkinfer.backends.packed.layers.feed_forward import FeedForward
 from sparkinfer.runner.job import plan
-from sparkinfer.runner.loaded import unload_all
 from sparkinfer.sequences import Sequences
 from sparkinfer.tasks.generation import Generation
-from tests.helpers import generate, run, runner
+from tests.helpers import generate, run, runner, unload_all
 from tests.tiny import SENTENCES
 
 pytestmark = pytest.mark.versions
@@ -92,7 +91,8 @@ def random_rows(seed, lengths):
     [
         *((family, None) for family in ("t5", "flan-t5", "mt5", "marian", "m2m_100", "mbart", "bart", "pegasus")),
         *((family, {}) for family in ("gpt2", "llama", "qwen2", "qwen3", "gemma")),
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False}),
+        # Version 4 ignores this scale, so there the check on loading would pass the model to transformers.
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": transformers.__version__ >= "5", "tie_word_embeddings": False}),
         ("mistral", {"sliding_window": 5}),
     ],
 )

@@ -24,7 +24,7 @@ from sparkinfer.tasks.embedding import Embedding
 from sparkinfer.tasks.ner import Ner
 from sparkinfer.tasks.translation import Translation
 from sparkinfer.tasks.zero_shot import ZeroShot
-from tests.helpers import MINILM, NER, SST2, T5, run, runner, spans
+from tests.helpers import MINILM, NER, SST2, T5, run, runner, spans, unload_all
 from tests.tiny import SENTENCES
 
 FAST = {"precision": "fast"}
@@ -35,9 +35,9 @@ needs_int8 = pytest.mark.skipif(not cpu.has_int8(), reason="This processor has n
 
 @pytest.fixture(autouse=True)
 def _fresh():
-    loaded.unload_all()
+    unload_all()
     yield
-    loaded.unload_all()
+    unload_all()
 
 
 @pytest.fixture
@@ -96,7 +96,7 @@ def test_real_models_keep_their_labels_and_spans_in_int8(hub, only_int8):
     exact = run(Classification, hub(SST2), TEXTS)
     assert [row["label"] for row in ours] == [row["label"] for row in exact]
     np.testing.assert_allclose(*([row["score"] for row in rows] for rows in (ours, exact)), atol=0.06)
-    loaded.unload_all()
+    unload_all()
     ours = run(Ner, hub(NER), TEXTS, options=FAST)
     assert "int8" in precisions()
     assert list(map(spans, ours)) == list(map(spans, run(Ner, hub(NER), TEXTS)))

@@ -25,7 +25,7 @@ from sparkinfer.tasks.generation import Generation
 from sparkinfer.tasks.ner import Ner
 from sparkinfer.tasks.translation import Translation
 from tests import simulated_cuda, tiny
-from tests.helpers import generate, run, runner
+from tests.helpers import generate, run, runner, unload_all
 from tests.simulated_cuda import runtimes
 
 TEXTS = [f"{a} {b[: i % 40]}" for i, (a, b) in enumerate((a, b) for a in tiny.SENTENCES for b in tiny.SENTENCES)]
@@ -50,9 +50,9 @@ def simulated(request):
         with simulated_cuda.installed() as machine:
             yield machine
     else:
-        loaded.unload_all()
+        unload_all()
         yield None
-        loaded.unload_all()
+        unload_all()
 
 
 def backend():
@@ -210,7 +210,7 @@ def test_a_failed_capture_leaves_the_job_and_the_gpu_working(encoder, monkeypatc
     assert not simulated or simulated.stream is None
     assert torch.rand(1, device="cuda").item() < 1
     backend().release_memory()
-    loaded.unload_all()
+    unload_all()
     assert_agrees("sequence", model, {"batch_size": 1}, TEXTS[:9])
 
 
@@ -302,7 +302,7 @@ def test_eviction_frees_the_gpu(encoder, inner_width):
     for _ in range(3):
         answers("sequence", model, TEXTS[:20], {"batch_size": 1})
         held = torch.cuda.memory_allocated()
-        loaded.unload_all()
+        unload_all()
         used.append(torch.cuda.memory_allocated())
     assert used[-1] <= used[0] < held
 

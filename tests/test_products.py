@@ -26,7 +26,7 @@ from sparkinfer.tasks.generation import Generation
 from sparkinfer.tasks.pipeline import Pipeline
 from sparkinfer.tasks.translation import Translation
 from tests import tiny
-from tests.helpers import assert_same_labels, generate, pipeline, run, runner
+from tests.helpers import assert_same_labels, generate, pipeline, run, runner, unload_all
 from tests.tiny import SENTENCES
 
 pytestmark = pytest.mark.skipif(not cpu.has_avx2(), reason="oneDNN's products are taken on x86 only.")
@@ -38,10 +38,10 @@ DEBERTA = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "share_at
 
 @pytest.fixture(autouse=True)
 def _fresh():
-    loaded.unload_all()
+    unload_all()
     gc.freeze()  # Closing a model collects garbage, which would otherwise take most of a test's time.
     yield
-    loaded.unload_all()
+    unload_all()
     gc.unfreeze()
 
 
@@ -96,7 +96,7 @@ def test_the_choice_is_logged_and_a_retry_gives_the_same_numbers(encoder, caplog
     model, options = encoder("bert", "sequence", **WIDE), {"backend": backend}
     first = run(Classification, model, SENTENCES, options=options)
     assert "float32, with oneDNN's products on private weights" in caplog.text
-    loaded.unload_all()
+    unload_all()
     assert run(Classification, model, SENTENCES, options=options) == first
 
 
@@ -122,9 +122,7 @@ def test_weights_make_products_of_any_stored_layer(tmp_path, precision, toleranc
         narrow, inner = weights.residual_linear(name + "mlp.c_proj", transposed=True), x[:, :48].contiguous()
         check(narrow.add_to(weights.place(x.clone()), weights.place(inner)), x + inner @ layer.mlp.c_proj.weight)
         table = weights.table("transformer.wte.weight")
-        logits = Weights(model, Arithmetic(CPU, "float32", shared)).product("words", table, None, precision)(x)
-        assert logits.dtype == torch.float32
-        check(logits, network.lm_head(x))
+        check(weights.product("words", table, None)(weights.place(x)), network.lm_head(x))
 
 
 @pytest.mark.versions

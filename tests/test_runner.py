@@ -17,7 +17,7 @@ from sparkinfer.tasks.classification import Classification
 from sparkinfer.tasks.embedding import Embedding
 from sparkinfer.tasks.ner import Ner
 from sparkinfer.tasks.translation import Translation
-from tests.helpers import assert_same_labels, runner
+from tests.helpers import assert_same_labels, runner, unload_all
 from tests.tiny import SENTENCES
 
 TEXTS = [f"{text} {i}" for i in range(5) for text in SENTENCES]
@@ -35,7 +35,7 @@ ODD = [
 @pytest.fixture(autouse=True)
 def _fresh():
     yield
-    loaded.unload_all()
+    unload_all()
 
 
 @pytest.fixture

@@ -9,10 +9,9 @@ from sentence_transformers import SentenceTransformer
 
 from sparkinfer import metrics, pipeline_udf, translation_udf
 from sparkinfer.backends.base import Placement
-from sparkinfer.runner.loaded import unload_all
 from sparkinfer.runner.runner import Runner
 from sparkinfer.tasks.embedding import Embedding
-from tests.helpers import collected, generate, pipeline, runner
+from tests.helpers import collected, generate, pipeline, runner, unload_all
 from tests.tiny import SENTENCES
 
 TEXTS = SENTENCES[:2]

@@ -17,7 +17,7 @@ from sparkinfer.runner import loaded
 from sparkinfer.tasks.classification import Classification
 from sparkinfer.tasks.generation import Generation
 from tests import tiny
-from tests.helpers import assert_same_labels, run, runner
+from tests.helpers import assert_same_labels, run, runner, unload_all
 from tests.tiny import SENTENCES
 
 GB = 10**9
@@ -29,15 +29,15 @@ BACKENDS = pytest.mark.parametrize("backend", ["torch", "transformers"])
 def node(tmp_path, monkeypatch):
     monkeypatch.setenv("SPARKINFER_LOCAL_DIR", str(tmp_path))
     monkeypatch.setattr(products, "_LEAST_WORK", 0)
-    loaded.unload_all()
+    unload_all()
     gc.freeze()  # Closing a model collects garbage, which would otherwise take most of a test's time.
     yield Store.of_node()
-    loaded.unload_all()
+    unload_all()
     gc.unfreeze()
 
 
 def share(monkeypatch):
-    loaded.unload_all()
+    unload_all()
     monkeypatch.setattr(sharing, "PRIVATE_SHARE", 0)
 
 
@@ -122,7 +122,7 @@ def test_a_node_converts_weights_once_into_one_entry_of_its_store(encoder, monke
     first = run(Classification, model, SENTENCES, options=options)
     (entry,) = node.entries()
     assert entry.size >= sum(file.stat().st_size for file in entry.path.rglob("*.safetensors")) > 0
-    loaded.unload_all()
+    unload_all()
     monkeypatch.delattr(sharing, "save_file")
     assert run(Classification, model, SENTENCES, options=options) == first
 

@@ -54,9 +54,3 @@ def get_or_load(identity: Hashable, gpu: int | None, load: Callable[[], Loaded])
 def unload(identity: Hashable, gpu: int | None) -> None:
     if model := _loaded.pop((gpu, identity), None):
         model.close()
-
-
-def unload_all() -> None:
-    overflows.clear()
-    while _loaded:
-        _loaded.popitem()[1].close()

@@ -15,7 +15,7 @@ import transformers.modeling_utils  # noqa: F401  What it learns of the hardware
 from transformers.utils import import_utils
 
 from sparkinfer.backends.packed import cuda_graphs
-from sparkinfer.runner.loaded import unload_all
+from tests.helpers import unload_all
 from tests.simulated_cuda.machine import Graph, Machine, Stream
 
 T4, A100 = (7, 5), (8, 0)

@@ -14,8 +14,8 @@ from sparkinfer.backends.tensorrt.engine import Engine
 from sparkinfer.models.cache import Cache
 from sparkinfer.options import Options
 from sparkinfer.runner.job import plan_engine
-from sparkinfer.runner.loaded import unload_all
 from sparkinfer.runner.runner import Runner
+from tests.helpers import unload_all
 
 GRAPH = """<ir_version: 8, opset_import: ["" : 17]>
 g (float[n, m, 2] x, int32[n] k) => (float[n, m, 2] inverse, int32[n] twice) {

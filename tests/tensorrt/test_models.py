@@ -10,11 +10,10 @@ from sparkinfer.backends.tensorrt.engine import Engine
 from sparkinfer.backends.tensorrt.launcher import Launcher
 from sparkinfer.backends.tensorrt.profiles import ShapeRange, split
 from sparkinfer.backends.tensorrt.text_profiles import BATCH_TOKENS, length_bands
-from sparkinfer.runner.loaded import unload_all
 from sparkinfer.tasks.classification import Classification
 from sparkinfer.tasks.embedding import Embedding
 from sparkinfer.tasks.ner import Ner
-from tests.helpers import assert_same_entities, assert_same_labels, pipeline, run, runner
+from tests.helpers import assert_same_entities, assert_same_labels, pipeline, run, runner, unload_all
 from tests.tiny import SENTENCES, users_onnx
 
 TEXTS = [*SENTENCES, " ".join(SENTENCES)]

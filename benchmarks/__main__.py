@@ -32,7 +32,7 @@ def main():
     with tempfile.TemporaryDirectory() as temporary:
         for part in arguments.part or PARTS:
             for name in arguments.cases:
-                if part != "interfaces" and not CASES[name].has_peers:
+                if part != "interfaces" and not (CASES[name].has_peers or (part == "peers" and CASES[name].shape)):
                     continue
                 spark.sparkContext.environment["WORKERS"] = f"{part} {name}"  # New ones, which hold no other model.
                 folder = Path(temporary, f"{part}-{name}")

@@ -67,6 +67,7 @@ def _behind(prefix):
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SHAPES = Path("build/shapes").absolute()
+FIXED_LENGTH = {"num_beams": 4, "early_stopping": True, "max_new_tokens": 32}
 PAIR = ("question", "context")
 CASES = {
     "sst2": Case("classification_udf", SST2, lambda data: read(data, "sst2")),
@@ -122,6 +123,12 @@ CASES = {
         lambda data: read(data, "wmt_en_fr"),
         keywords={"source_lang": "en", "target_lang": "fr"},
     ),
+    **{
+        shape: Case(
+            "generation_udf", str(SHAPES / shape), _behind(""), keywords=FIXED_LENGTH, shape=shape, has_peers=False
+        )
+        for shape in ("marian", "nllb_600m")
+    },
     "bart_cnn": Case(
         "summarization_udf",
         "facebook/bart-large-cnn",

@@ -51,7 +51,7 @@ def expert_udfs(name, rows):
     return udfs
 
 
-def recipe_udfs(spark, name, rows, folder):
+def recipe_udfs(spark, name, rows, folder, wrappers):
     """The recipe's pipeline behind each wrapper. Where they cannot return its structs, they return JSON."""
     import mlflow.pyfunc
     from pyspark.ml.functions import predict_batch_udf
@@ -59,6 +59,8 @@ def recipe_udfs(spark, name, rows, folder):
 
     size = best_size(recipe, name, BATCH_SIZES.get(name, (1, 4, 16)), rows)
     recipe.cache_clear()
+    if not wrappers:
+        return {"recipe": plain_udf(recipe, name, size)}
     schema = SCHEMAS[CASES[name].factory]
     nested = "struct" in schema
     schema = "string" if nested else schema

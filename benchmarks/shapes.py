@@ -74,6 +74,28 @@ def deberta_v3_base(folder):
     return folder
 
 
+def marian(folder):
+    """As opus-mt-en-fr."""
+    sizes = {"layers": 6, "attention_heads": 8, "ffn_dim": 2048}
+    return _translator(folder, "marian", sizes, d_model=512, vocab_size=59514, activation_function="swish")
+
+
+def nllb_600m(folder):
+    sizes = {"layers": 12, "attention_heads": 16, "ffn_dim": 4096}
+    return _translator(folder, "m2m_100", sizes, d_model=1024, vocab_size=256206)
+
+
+def _translator(folder, model_type, sizes, **settings):
+    """With T5's tokenizer, to read real text. Random weights hardly ever end, so all outputs have one length."""
+    torch.manual_seed(0)
+    both_sides = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+    tokens = {"pad_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 2, "forced_eos_token_id": None}
+    config = transformers.AutoConfig.for_model(model_type, scale_embedding=True, **both_sides, **tokens, **settings)
+    transformers.AutoModelForSeq2SeqLM.from_config(config).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained("google-t5/t5-small").save_pretrained(folder)
+    return folder
+
+
 def t5_base(folder):
     torch.manual_seed(0)
     task = {"prefix": "translate English to French: ", "num_beams": 4, "early_stopping": True}

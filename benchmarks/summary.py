@@ -18,6 +18,8 @@ TITLES = {
     "generation": "generation",
     "summarization": "summarization",
     "t5_base": "translation, t5-base",
+    "marian": "translation, a Marian shape",
+    "nllb_600m": "translation, an NLLB-600M shape",
     "bart_cnn": "summarization, bart-large-cnn",
     "flan": "generation, flan-t5-small",
     "chat": "chat, SmolLM2-135M-Instruct",
@@ -69,7 +71,7 @@ def _draw(peers, file):
         "sparkinfer": ("sparkinfer", "#56b4e9"),
         "fast": ('sparkinfer, precision="fast"', "#0060a8"),
     }
-    names = [name for name in TITLES if name in peers]
+    names = [name for name in TITLES if "recipe" in peers.get(name, ())]
     figure = Figure((8, 1 + 0.62 * len(names)), layout="constrained")
     axes = figure.subplots()
     for place, (key, (label, colour)) in enumerate(bars.items()):

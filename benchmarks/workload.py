@@ -23,6 +23,8 @@ ROWS = {
     "generation": (300, 128),
     "summarization": (24, 12),
     "t5_base": (100, 8),
+    "marian": (100, 0),
+    "nllb_600m": (24, 0),
     "bart_cnn": (8, 4),
     "flan": (240, 64),
     "chat": (160, 32),

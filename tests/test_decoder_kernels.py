@@ -1,13 +1,17 @@
 """The decoder's compiled loops, against their definitions in torch."""
 
+import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import sparkinfer
 from sparkinfer.backends.packed.decoder.cpu_operations import CpuOperations
 from sparkinfer.backends.packed.decoder.operations import Lookup, Operations
 from sparkinfer.backends.packed.layers.attention_kernels import Pattern
@@ -68,9 +72,12 @@ def test_products_with_chosen_rows(compiled, width, seed):
     torch.testing.assert_close(compiled.dot_rows(*inputs), Operations().dot_rows(*inputs))
 
 
-def test_a_nodes_second_worker_compiles_nothing(compiled):
+def test_a_later_application_compiles_nothing_though_its_code_is_in_another_archive(compiled, tmp_path):
+    archive = shutil.make_archive(tmp_path / "code", "zip", Path(sparkinfer.__file__).parents[1], "sparkinfer")
     code = (
-        "from sparkinfer.backends.packed.decoder.cpu_operations import CpuOperations;"
-        f"print({{(len(x.stats.cache_hits), len(x.stats.cache_misses)) for x in vars(CpuOperations({SIZE})).values()}})"
+        "from sparkinfer.backends.packed.decoder import compiling;"
+        f"counts = {{(len(x.stats.cache_hits), len(x.stats.cache_misses)) for x in compiling.compiled_loops({SIZE})}};"
+        "print('code.zip' in compiling.__file__, counts)"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "{(1, 0)}\n"
+    said = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=os.environ | {"PYTHONPATH": archive})
+    assert said == b"True {(1, 0)}\n"

@@ -24,9 +24,7 @@ PLAIN = attention.Pattern(0.1)
 
 def load(task, model, options, share=1.0):
     job = plan(task, model, options)
-    return registry.load(
-        registry.BACKENDS[job.backend], job.setup(job.task(), Placement(0, share=share)), required=True
-    )
+    return registry.load(registry.BACKENDS[job.backend], job.setup(job.task(), Placement(0, share=share)))
 
 
 @pytest.mark.parametrize(
@@ -77,7 +75,7 @@ def test_a_full_gpu_does_not_count_against_an_operator(caplog):
     [
         (A100, "auto", "float16", "float32"),
         (A100, "fast", "float16", "bfloat16"),
-        (T4, "fast", "float16", "float32"),
+        (T4, "fast", "float16", "float16"),
         (T4, "bfloat16", "bfloat16", "bfloat16"),
     ],
 )

@@ -70,12 +70,12 @@ def test_a_file_from_another_model_is_refused(encoder, tmp_path):
 def test_an_export_that_differs_from_its_model_is_not_kept(encoder, monkeypatch):
     from sparkinfer.backends.transformers.encoder import PaddedNetwork
 
-    forward = PaddedNetwork.forward
+    model, forward = encoder("distilbert", "token", hidden_dim=40), PaddedNetwork.forward  # No other test exports it.
     monkeypatch.setattr(PaddedNetwork, "forward", lambda self, ids, mask: forward(self, ids, mask * 0 + 1))
     with pytest.raises(EngineError, match="away from the model's"):
-        runner(Ner, encoder("distilbert", "token"), ONNX)
+        runner(Ner, model, ONNX)
     monkeypatch.undo()
-    assert any(run(Ner, encoder("distilbert", "token"), SHORT, options=ONNX))
+    assert any(run(Ner, model, SHORT, options=ONNX))
 
 
 @pytest.mark.parametrize("backend", ["onnx", "tensorrt"])

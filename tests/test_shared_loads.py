@@ -17,8 +17,9 @@ from tests.tiny import SENTENCES
 TEXTS = SENTENCES[:2]
 
 
-@pytest.mark.parametrize("backend", ["ctranslate2", "transformers"])
-def test_a_model_with_four_target_languages_loads_once_a_worker(spark, translator, tmp_path, backend):
+@pytest.mark.parametrize("backend", ["packed", "ctranslate2", "transformers"])
+def test_a_model_with_four_target_languages_loads_once_a_worker(spark, translator, tmp_path, monkeypatch, backend):
+    monkeypatch.setitem(spark.sparkContext.environment, "POOL", "of one")  # Earlier tests may have left several idle.
     model = shutil.copytree(translator("m2m_100"), tmp_path / "model")  # One that no earlier test has loaded.
     targets = ["ar", "cs", "da", "de"]
     udfs = [translation_udf(model, source_lang="en", target_lang=target, backend=backend) for target in targets]

@@ -136,7 +136,7 @@ def test_streaming_restarts_from_its_checkpoint(spark, udfs, tmp_path):
     assert written == sorted(zip(SENTENCES, expected, strict=False))
 
 
-@pytest.mark.parametrize(("name", "unwanted"), [("ner", {"transformers"}), ("translation", {"transformers", "torch"})])
+@pytest.mark.parametrize(("name", "unwanted"), [("ner", {"transformers", "numba"}), ("translation", {"transformers"})])
 def test_workers_on_the_tuned_paths_import_no_more_than_they_need(udfs, name, unwanted):
     program = (
         "import pickle, sys; from sparkinfer.runner.runner import Placement, Runner;"

@@ -19,6 +19,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from sparkinfer import deletion
 from sparkinfer.errors import ModelError
 from sparkinfer.logs import warn_once
 from sparkinfer.models.cache import Store, key_of, stamp
@@ -97,9 +98,9 @@ def _write_whole(tensors: tuple[Tensor, ...], file: Path) -> None:
         save_file({str(number): tensor for number, tensor in enumerate(tensors)}, unfinished)
         with unfinished.open("rb") as written:
             os.fsync(written)
-        unfinished.rename(file)
+        deletion.move(unfinished, file)
     finally:
-        unfinished.unlink(missing_ok=True)
+        deletion.remove(file.parent, [unfinished.name] * unfinished.exists())
 
 
 def shared_checkpoint(model: Model, dtype: torch.dtype) -> Path:

@@ -58,6 +58,12 @@ def test_a_tokenizer_replaces_the_models_own_and_is_part_of_its_identity(model, 
             assert udf.job.version != classification_udf(name).job.version
 
 
+@pytest.mark.parametrize(("family", "other"), [("bert", "xlm-roberta"), ("xlm-roberta", "bert")])
+def test_the_tokenizer_of_a_model_with_another_vocabulary_is_refused(encoder, family, other):
+    with pytest.raises(ModelError, match=r"has \d+ tokens, and .* was trained with \d+"):
+        classification_udf(encoder(family, "sequence"), tokenizer=encoder(other, "sequence"))
+
+
 def test_a_missing_tokenizer_or_subfolder_is_named(model, run_folder, monkeypatch):
     with pytest.raises(ModelError, match=r"no tokenizer files. Pass tokenizer="):
         classification_udf(run_folder / "checkpoint-5")

@@ -1,6 +1,7 @@
 """Pipelines on models that read two media, and fill-mask on awkward texts."""
 
 import io
+import json
 
 import numpy as np
 import pytest
@@ -91,6 +92,32 @@ def test_each_mask_of_a_long_text_is_filled_from_the_window_around_it(masked):
     assert row["truncated"]
     assert all(one["sequence"].startswith("a " * 399) and one["sequence"].endswith(" e") for one in row["result"])
     assert "has no [MASK]" in unmasked["error"]
+
+
+def test_a_short_text_without_a_mask_is_told_so(masked):
+    [row] = results(pipeline_udf("fill-mask", masked, on_error="report"), ["no mask found here"])
+    assert row["error"] == "The text has no [MASK] to fill."
+
+
+def test_a_misspelt_or_misplaced_parameter_is_refused_at_the_call(masked):
+    with pytest.raises(OptionError, match=r"no parameter 'topk'\. Did you mean 'top_k'"):
+        pipeline_udf("fill-mask", masked, parameters={"topk": 1})
+    with pytest.raises(OptionError, match="go in parameters="):
+        pipeline_udf("fill-mask", masked, top_k=1)
+
+
+def test_timestamps_that_are_asked_for_are_kept(tmp_path):
+    (tmp_path / "vocab.json").write_text(json.dumps({token: i for i, token in enumerate(["<pad>", *"|ABCDEF"])}))
+    transformers.Wav2Vec2CTCTokenizer(str(tmp_path / "vocab.json")).save_pretrained(tmp_path)
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained(tmp_path)
+    config = transformers.Wav2Vec2Config(vocab_size=8, conv_dim=[8] * 7, **SIZES)
+    tiny.randomize(transformers.Wav2Vec2ForCTC(config), 1.0).save_pretrained(tmp_path)
+    samples, task = np.sin(np.arange(8000, dtype=np.float32) ** 2 / 9999), "automatic-speech-recognition"
+    soundfile.write(file := io.BytesIO(), samples, 16_000, "FLOAT", format="WAV")
+    [ours] = results(pipeline_udf(task, tmp_path, parameters={"return_timestamps": "char"}), [file.getvalue()])
+    expected = pipeline(task, tmp_path)(samples, return_timestamps="char")["chunks"]
+    assert [chunk["text"] for chunk in ours["chunks"]] == [chunk["text"] for chunk in expected] != []
+    np.testing.assert_allclose(*([c["timestamp"] for c in side] for side in (ours["chunks"], expected)), atol=1e-4)
 
 
 def test_features_of_a_long_text_are_refused_with_the_fix(masked):

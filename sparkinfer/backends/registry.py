@@ -44,7 +44,7 @@ def choose(order: Order) -> Choice:
                 reasons.append(str(reason))
             else:
                 return Choice(backend.name, files, "; ".join(reasons) or _unrivalled(backend, order), _on_gpu(order))
-    because = "; ".join(reasons) or f"it is not used for {output.value}"
+    because = "; ".join(reasons) or f"it is not used for {output.value} with this kind of model"
     name = _allowed(order.options)[0].name
     raise OptionError(f"The {name} backend cannot run this model as asked, because {because}. Pass backend='auto'.")
 

@@ -1,5 +1,6 @@
 """Loads a checkpoint on the driver, and refuses one that was not trained for the task."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from sparkinfer.models.outputs import Output
 
 _CLASSIFIERS = {Output.SEQUENCE_LOGITS: "SequenceClassification", Output.TOKEN_LOGITS: "TokenClassification"}
 _FINE_TUNED = "Choose a model that was fine-tuned for this task."
+_SPARE_TOKENS = 8
 _ONLY_FOR_TRAINING = ("masked_spec_embed", "mask_token")
 """What stands in for the part of a sound or of an image that is hidden in training."""
 
@@ -29,6 +31,7 @@ class Loaded:
     other_preprocessors: list[Any] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
     """The weights that the files lack."""
+    pipeline_parameters: list[str] | None = None
 
 
 def load_checked(
@@ -51,6 +54,18 @@ def load_checked(
         lacking = ", ".join(untrained[:4])
         raise ModelError(f"{name} has no trained {purpose} head: {lacking} would be random. {_FINE_TUNED}{versions}")
     return loaded
+
+
+def check_vocabulary(name: str, tokenizer_name: str, loaded: Loaded) -> None:
+    """Another model's tokenizer would give answers that look sound. A table is often rounded up by a few rows."""
+    rows = getattr(loaded.config, "vocab_size", None)
+    if loaded.network is None or not (rows and loaded.tokenizer):
+        return
+    if loaded.tokenizer.vocab_size > rows + _SPARE_TOKENS or len(loaded.tokenizer) < 0.97 * rows - _SPARE_TOKENS:
+        raise ModelError(
+            f"The tokenizer of {tokenizer_name} has {len(loaded.tokenizer):,} tokens, and {name} was trained with "
+            f"{rows:,}. Pass tokenizer= with the model that it was trained from."
+        )
 
 
 def _load(name: str, root: Path, folder: Path, output: Output | None, pipeline: str | None, trust: bool) -> Loaded:
@@ -97,6 +112,10 @@ def _load_tokenizer(name: str, folder: Path, trust: bool) -> Any:
     except Exception as error:
         if any(folder.glob("tokenizer*")):
             raise
+        if (folder / "preprocessor_config.json").exists():
+            raise ModelError(
+                f"{name} reads images or audio, and has no tokenizer. Run it with pipeline_udf."
+            ) from error
         raise loading.no_tokenizer(name) from error
 
 
@@ -107,7 +126,15 @@ def _load_pipeline(task: str, folder: Path, trust: bool, overrides: dict[str, An
     tokenizer, *others = (getattr(whole, name, None) for name in loading.PREPROCESSORS)
     network, missing = _with_missing(partial(network_class.from_pretrained, folder, **trusted, **overrides))
     network = network.float() if overrides else whole.model
-    return Loaded(network.config, network, tokenizer, others, missing)
+    return Loaded(network.config, network, tokenizer, others, missing, _parameters_of(whole))
+
+
+def _parameters_of(pipeline: Any) -> list[str] | None:
+    """None if it takes any keyword."""
+    checked, own = (inspect.signature(method).parameters for method in (pipeline._sanitize_parameters, pipeline))
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in checked.values()):
+        return None
+    return [*checked, *(name for name, parameter in own.items() if parameter.default is not parameter.empty)]
 
 
 def _with_missing(load: Callable[..., Any]) -> tuple[Any, list[str]]:

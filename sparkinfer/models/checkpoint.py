@@ -5,7 +5,7 @@ from pathlib import Path
 from sparkinfer.errors import ModelError
 from sparkinfer.models import loading, sentence_modules, setfit, staging, static_embeddings, token_scoring
 from sparkinfer.models.assembly import assembled
-from sparkinfer.models.checked_loading import load_checked
+from sparkinfer.models.checked_loading import check_vocabulary, load_checked
 from sparkinfer.models.description import describe
 from sparkinfer.models.outputs import Output
 from sparkinfer.models.source import Source
@@ -17,22 +17,25 @@ def write_prepared(source: Source, output: Output | None, pipeline: str | None, 
         if static_embeddings.is_static(root):
             spec = static_embeddings.write(source.name, root, output, target)
         elif output is Output.SEQUENCE_LOGITS and setfit.is_setfit(root):
-            body = _write_transformer(source.name, root, Output.VECTOR, None, trust, target)
+            body = _write_transformer(source, root, Output.VECTOR, None, trust, target)
             spec = setfit.with_head(source.name, body, root, target)
         else:
-            spec = _write_transformer(source.name, root, output, pipeline, trust, target)
+            spec = _write_transformer(source, root, output, pipeline, trust, target)
         spec.write(target)
 
 
 def _write_transformer(
-    name: str, root: Path, output: Output | None, pipeline: str | None, trust: bool, target: Path
+    source: Source, root: Path, output: Output | None, pipeline: str | None, trust: bool, target: Path
 ) -> ModelSpec:
+    name = source.name
     if not (sentence_modules.transformer_folder(root) / "config.json").is_file():
         raise ModelError(
             f"{name} has no config.json. Name a folder written by save_pretrained, or one within it with subfolder=."
         )
     with staging.with_settings_applied(name, root) as folder:
         loaded = load_checked(name, root, folder, output, pipeline, trust)
+        if source.tokenizer and source.tokenizer.is_named:
+            check_vocabulary(name, source.tokenizer.name, loaded)
         sentence_modules.copy(root, target)
         if token_scoring.was_converted(loaded.config):
             token_scoring.declare_classifier(target)

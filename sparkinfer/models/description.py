@@ -33,7 +33,9 @@ def describe(
 ) -> ModelSpec:
     """Also writes to `target` what the spec refers to: a text's tokenizer, and any dense layers."""
     medium = _medium(pipeline, loaded.network) if pipeline else "text"
-    spec = ModelSpec(output, _settings(loaded.config), _DEFAULT_WINDOW, None, pipeline, medium)
+    spec = ModelSpec(
+        output, _settings(loaded.config), _DEFAULT_WINDOW, None, pipeline, medium, loaded.pipeline_parameters
+    )
     if medium != "text":
         return spec
     if loaded.tokenizer is None or loading.is_empty(loaded.tokenizer):

@@ -89,6 +89,8 @@ def no_tokenizer(name: str) -> ModelError:
 
 def cause_of(error: Exception) -> str:
     """On one line, and without transformers' list of every model that it knows."""
+    if isinstance(error, KeyError) and str(error).startswith("<class"):
+        return "its architecture does not serve that task."
     return " ".join(str(error).partition("\nModel type should be")[0].split())
 
 

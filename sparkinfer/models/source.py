@@ -50,6 +50,8 @@ class Source:
     """The model that `adapter` names."""
     tokenizer: "Source | None" = None
     """What the user named in place of the model's own tokenizer."""
+    is_named: bool = True
+    """False for an object in memory."""
 
     @property
     def version(self) -> str | None:
@@ -132,7 +134,7 @@ def _in_memory(model: Any, is_given_tokenizer: bool, cache: Cache) -> Source:
     if not (is_given_tokenizer or in_memory.is_whole(model)):
         raise OptionError("A model in memory needs its tokenizer. Pass tokenizer=, or a whole pipeline.")
     entry = in_memory.save(model, cache)
-    return Source(entry.key, None, entry.key, entry.local, settings=pipeline_settings(model))
+    return Source(entry.key, None, entry.key, entry.local, is_named=False, settings=pipeline_settings(model))
 
 
 def _lone_adapter(files: Collection[str], fetch: Callable[[], Path]) -> Mapping[str, Any] | None:
@@ -167,4 +169,4 @@ def _tokenizer(tokenizer: Any, token: hub.Token, cache: Cache) -> Source:
     if not hasattr(tokenizer, "save_pretrained"):
         raise OptionError(f"tokenizer must be a Hub name, a folder or a transformers tokenizer, not {type(tokenizer)}.")
     entry = in_memory.save_tokenizer(tokenizer, cache)
-    return Source(type(tokenizer).__name__, None, entry.key, entry.local)
+    return Source(type(tokenizer).__name__, None, entry.key, entry.local, is_named=False)

@@ -137,6 +137,8 @@ class ModelSpec:
     pipeline: str | None = None
     """The task of the transformers pipeline that it was prepared for."""
     medium: Medium = "text"
+    pipeline_parameters: list[str] | None = None
+    """The keywords that the pipeline can be called with. None if it takes any."""
     labels: list[str] = field(default_factory=list)
     pad_id: int = 0
     ignores_padding: bool = True

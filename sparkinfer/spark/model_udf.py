@@ -48,7 +48,10 @@ def _as_bytes(column: Column, name: str) -> Column:
 
 
 def _wrong_type(name: str, found: object, wanted: str) -> str:
-    return f"The column `{name}` is {found}, and this model reads {wanted}. Cast it, or pass another column."
+    fix = "Cast it, or pass another column."
+    if wanted == "binary":
+        fix = "Read the files with spark.read.format('binaryFile'), and pass its column `content`."
+    return f"The column `{name}` is {found}, and this model reads {wanted}. {fix}"
 
 
 def run_job(job: Job, channel: DriverChannel, batches: Batches, names: Sequence[str]) -> Iterator[pa.Array]:

@@ -142,9 +142,10 @@ class Task(ABC, Generic[State]):
 
     @property
     def unknown_id(self) -> int | None:
-        """GPT-2 has no unknown token, and names its end token as that."""
-        unknown = self.spec.tokenizer.unknown_id
-        return None if unknown == self.spec.config.get("eos_token_id") else unknown
+        """A byte-level tokenizer has no unknown token, and may name a control token as that."""
+        tokenizer = self.spec.tokenizer
+        ends = self.spec.config.get("eos_token_id"), tokenizer.control_tokens.get("<|endoftext|>")
+        return None if tokenizer.unknown_id in ends else tokenizer.unknown_id
 
     def text_columns(self, columns: Columns) -> Columns:
         """The columns in which blank text gives the blank result."""

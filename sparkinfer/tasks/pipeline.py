@@ -13,7 +13,7 @@ import pyarrow as pa
 from sparkinfer.errors import OptionError, RowError
 from sparkinfer.models.outputs import Output
 from sparkinfer.models.prepared import Model
-from sparkinfer.options import Options
+from sparkinfer.options import Options, suggest
 from sparkinfer.sequences import Array, Items
 from sparkinfer.tasks.base import Columns, Encoded, Refusal, Task
 from sparkinfer.tasks.masks import Excerpt, by_mask, excerpt_around
@@ -34,6 +34,7 @@ _SCHEMAS = {
     "automatic-speech-recognition": pa.struct([("text", pa.string())]),
     "image-to-text": pa.list_(pa.struct([("generated_text", pa.string())])),
 }
+_CHUNKS = pa.list_(pa.struct([("text", pa.string()), ("timestamp", pa.list_(pa.float32()))]))
 _BLACK_IMAGE = b"P6 64 64 255\n" + bytes(64 * 64 * 3)
 _SPARE_TOKENS = 4
 """An excerpt's first word may take more tokens once the space before it is gone."""
@@ -71,6 +72,8 @@ class Pipeline(Task[_Excerpts]):
         self.reads = "string" if self.spec.medium == "text" else "binary"
         self.signatures = ((self.spec.medium,),)
         parameters = dict(parameters or {})
+        if task == "automatic-speech-recognition" and parameters.get("return_timestamps") and not schema:
+            self.result_type = pa.struct([*self.result_type, ("chunks", _CHUNKS)])
         self.settings = parameters
         self.samples = any(given.get("do_sample") for given in (parameters, parameters.get("generate_kwargs") or {}))
 
@@ -78,6 +81,11 @@ class Pipeline(Task[_Excerpts]):
         super().refuse_mistakes()
         if str(self.spec.pipeline).startswith("zero-shot") and "candidate_labels" not in self.settings:
             raise OptionError(f"{self.spec.pipeline} needs labels. Pass parameters={{'candidate_labels': [...]}}.")
+        if (known := self.spec.pipeline_parameters) is not None:
+            for name in sorted(self.settings.keys() - {*known, "batch_size", "num_workers"}):
+                raise OptionError(
+                    f"The {self.spec.pipeline} pipeline has no parameter {name!r}. {suggest(name, known)}"
+                )
 
     def known_good(self, width: int) -> Columns:
         if self.spec.medium == "text":
@@ -87,6 +95,7 @@ class Pipeline(Task[_Excerpts]):
 
     def encode(self, columns: Columns) -> Encoded[_Excerpts]:
         values, owners, excerpts = [], [], []
+        self._refuse_without_mask(columns[0])
         is_long = self._long_rows(columns[0])
         for row, value in enumerate(columns[0]):
             for excerpt in self._excerpts(value) if is_long[row] else [None]:
@@ -110,6 +119,11 @@ class Pipeline(Task[_Excerpts]):
                 f"The pipeline's output, shaped {_shape(values[0])}, does not fit {self.result_type}. Pass schema=."
             ) from None
 
+    def _refuse_without_mask(self, texts: Sequence[Any]) -> None:
+        mask = self.spec.tokenizer.mask_token
+        if self.spec.pipeline == "fill-mask" and (rows := [row for row, text in enumerate(texts) if mask not in text]):
+            raise Refusal(dict.fromkeys(rows, f"The text has no {mask} to fill."))
+
     def _long_rows(self, texts: Sequence[Any]) -> Array:
         """Those that the pipeline would hand to the model whole, although they do not fit it."""
         task, limit = self.spec.pipeline, self.spec.max_positions
@@ -129,9 +143,7 @@ class Pipeline(Task[_Excerpts]):
         def fits(part: str) -> bool:
             return len(self.model.tokenizer.encode([part]).ids) <= room - _SPARE_TOKENS
 
-        masks = list(re.finditer(re.escape(str(self.spec.tokenizer.mask_token)), text))
-        if not masks:
-            raise RowError(f"The text has no {self.spec.tokenizer.mask_token} to fill.")
+        masks = re.finditer(re.escape(str(self.spec.tokenizer.mask_token)), text)
         return [excerpt_around(mask, fits, room) for mask in masks]
 
     def _filled(self, encoded: Encoded[_Excerpts], outputs: list[Any]) -> list[Any]:

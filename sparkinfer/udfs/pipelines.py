@@ -8,7 +8,7 @@ from pyspark.sql.types import DataType
 from sparkinfer.errors import OptionError
 from sparkinfer.models.pipeline_settings import languages_of
 from sparkinfer.models.source import ModelName
-from sparkinfer.options import CommonOptions, check_keywords, default
+from sparkinfer.options import CommonOptions, check_keywords, default, suggest
 from sparkinfer.runner.job import plan
 from sparkinfer.spark.model_udf import as_udf
 from sparkinfer.spark.udf import ModelUdf, arrow_type
@@ -37,6 +37,9 @@ def pipeline_udf(
     languages = languages_of(task)
     own = BY_PIPELINE.get("translation" if languages else task)
     if own is None:
+        for name in options.keys() - CommonOptions.__annotations__.keys():
+            hint = suggest(name, CommonOptions.__annotations__)
+            raise OptionError(f"Unknown option {name!r}. The pipeline's own settings go in parameters=. {hint}")
         spelt = spell_schema(arrow_type(schema)) if schema else default(None)
         parameters = default(None) if parameters is None else parameters
         return as_udf(plan(Pipeline, model, options, task=task, schema=spelt, parameters=parameters))

@@ -138,6 +138,14 @@ def test_close_calls_are_redone_in_float32(encoder, only_int8, task, head, confi
     assert errors[whole].max() < 1e-5 < errors[~close].max()
 
 
+def test_zero_shot_redoes_only_the_labels_near_the_best(encoder):
+    model = encoder("bert", "sequence", labels=["contradiction", "neutral", "entailment"], **WIDE)
+    task, logits = runner(ZeroShot, model, labels=["a", "b", "c"]).task, np.zeros((6, 3), np.float32)
+    logits[:, 2] = [1.0, -2.0, 1.1, 0.0, 3.0, 1.0]
+    margins = task.margins(task.encode([["Good.", "Who?"]]), logits)
+    np.testing.assert_allclose(margins, [0.1, 3.1, 0.1, 3.0, 2.0, 2.0], atol=1e-5)
+
+
 def test_a_margin_is_the_gap_between_the_two_best_logits(encoder):
     logits = np.array([[0.0, 3.0, 2.5], [1.0, -4.0, 1.1]], np.float32)
     for function in ("softmax", "sigmoid", "none"):

@@ -83,12 +83,18 @@ class Classification(Task[Array]):
         return pa.StructArray.from_arrays(fields, fields=list(self.result_type))
 
     def margins(self, encoded: Encoded[Array], outputs: Array) -> Array:
-        scores = self.row_scores(encoded, outputs)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            if self.function != "none":
-                scores = np.log(scores if self.function == "softmax" else scores / (1 - scores))
-            margins: Array = top_two_gap(scores)[encoded.owners]
+        with np.errstate(invalid="ignore"):
+            margins: Array = top_two_gap(self.row_logits(encoded, outputs))[encoded.owners]
         return margins
+
+    def row_logits(self, encoded: Encoded[Array], outputs: Array) -> Array:
+        """The rows' scores, back on the scale of logits."""
+        scores = self.row_scores(encoded, outputs)
+        if self.function == "none":
+            return scores
+        with np.errstate(divide="ignore", invalid="ignore"):
+            logits: Array = np.log(scores if self.function == "softmax" else scores / (1 - scores))
+        return logits
 
     def row_scores(self, encoded: Encoded[Array], outputs: Array) -> Array:
         return weighted_mean(self.scores(outputs), encoded.owners, encoded.state)

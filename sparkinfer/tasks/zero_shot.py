@@ -8,7 +8,7 @@ from sparkinfer.errors import ModelError, OptionError
 from sparkinfer.models.prepared import Model
 from sparkinfer.options import Options, check_value
 from sparkinfer.sequences import Array
-from sparkinfer.tasks.base import Columns, Encoded
+from sparkinfer.tasks.base import Columns, Encoded, top_two_gap
 from sparkinfer.tasks.classification import Classification
 from sparkinfer.tasks.windows import Windows, assemble, weighted_mean
 
@@ -64,6 +64,15 @@ class ZeroShot(Classification):
         premises = Windows(tokens, rows, offsets, lengths)
         beside = Windows(hypotheses, which, np.zeros_like(which), hypotheses.lengths[which])
         return Encoded(assemble(self.pair_template, premises, beside), rows, cut, windows.lengths)
+
+    def margins(self, encoded: Encoded[Array], outputs: Array) -> Array:
+        """Each label has its own sequences, and only those near the best label can change the answer."""
+        logits = self.row_logits(encoded, outputs)
+        with np.errstate(invalid="ignore"):
+            behind = logits.max(axis=1, keepdims=True) - logits
+            margins = np.maximum(behind, top_two_gap(logits)[:, None])
+        own: Array = margins[encoded.owners, np.arange(len(encoded.owners)) % len(self.labels)]
+        return own
 
     def row_scores(self, encoded: Encoded[Array], outputs: Array) -> Array:
         logits = outputs.reshape(-1, len(self.labels), outputs.shape[1])

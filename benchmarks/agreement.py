@@ -116,6 +116,7 @@ def main():
     parser.add_argument("cases", nargs="*", default=[*(name for name in CASES if CASES[name].has_peers), JOINED])
     parser.add_argument("--option", action="append", default=[], help="NAME=VALUE, for our factory")
     parser.add_argument("--fast", action="store_true", help="compare precision='fast' with our default, on all rows")
+    parser.add_argument("--every", type=int, help="take every nth row")
     arguments = parser.parse_args()
     options = dict(option.split("=") for option in arguments.option)
     spark = session()
@@ -123,7 +124,7 @@ def main():
         if name == JOINED:
             score_joined(spark, arguments.data, options | ({"precision": "fast"} if arguments.fast else {}))
             continue
-        rows = CASES[name].rows(arguments.data)[:: 1 if arguments.fast else STEPS.get(name, 1)]
+        rows = CASES[name].rows(arguments.data)[:: arguments.every or (1 if arguments.fast else STEPS.get(name, 1))]
         theirs = through_spark(spark, name, rows, options)[1] if arguments.fast else reference(name, rows)
         backend, ours = through_spark(spark, name, rows, options | ({"precision": "fast"} if arguments.fast else {}))
         print(f"{name}, {len(rows)} rows, {backend}: {compare(name, rows, ours, theirs)}", flush=True)

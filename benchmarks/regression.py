@@ -1,6 +1,6 @@
 """Times this checkout in turns with an earlier one, through Spark, on the same rows.
 
-python -m benchmarks.regression DATA EARLIER_CHECKOUT [CASE ...]
+python -m benchmarks.regression DATA EARLIER_CHECKOUT CASE [CASE ...]
 """
 
 import argparse
@@ -52,7 +52,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("earlier", type=Path)
-    parser.add_argument("cases", nargs="*", default=list(ROWS))
+    parser.add_argument("cases", nargs="+", help="those that both checkouts can run")
     parser.add_argument("--precision", action="append", help="default: auto and fast")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()

@@ -63,7 +63,7 @@ class Rules:
             forced[written == settings.max_new_tokens - 1] = min(settings.forced_eos_token_id)
         if len(rows := np.flatnonzero(forced >= 0)):
             scores.index_fill_(0, self._upload(rows), -torch.inf)
-            scores.view(-1).index_fill_(0, self._upload(rows * scores.shape[1] + forced[rows]), 0)
+            scores[self._upload(rows), self._upload(forced[rows])] = scores.new_zeros(())
 
         self._ban_in(scores, np.ones(len(written), bool), settings.suppress_tokens)
         begins_with_forced = (texts.lengths - written == 1) & (settings.forced_bos_token_id is not None)

@@ -59,7 +59,7 @@ def through_spark(spark, name, rows, options):
 
 
 def compare(name, rows, ours, theirs):
-    if name.startswith("translation"):
+    if CASES[name].factory == "translation_udf":
         from sparkinfer.tasks.sentences import split_sentences
 
         # Where the model wrote its unknown token we write U+FFFD, and the reference nothing.
@@ -70,7 +70,7 @@ def compare(name, rows, ours, theirs):
         return f"same text on {np.mean(np.array(ours) == np.array(theirs)):.2%} of {len(ours)}"
     if name == "rerank":
         return f"scores within {np.abs(np.subtract(ours, theirs)).max():.1e}"
-    if name == "embedding":
+    if CASES[name].factory == "embedding_udf":
         cosines = (np.array(ours) * theirs).sum(1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1)
         return f"lowest cosine {cosines.min():.7f}"
     a, b = _scored_items(ours), _scored_items(theirs)

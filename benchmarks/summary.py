@@ -24,14 +24,19 @@ TITLES = {
     "flan": "generation, flan-t5-small",
     "chat": "chat, SmolLM2-135M-Instruct",
 }
-_PEERS = ("recipe", "predict_batch_udf", "spark_udf", "expert", "OpenVINO")
+_PEERS = {
+    "recipe": "pipeline",
+    **{name: name for name in ("predict_batch_udf", "spark_udf")},
+    "expert": "tuned ONNX Runtime or CTranslate2",
+    **{name: name for name in ("OpenVINO", "CTranslate2", "CTranslate2 at int8", "general path")},
+}
 _INTERFACES = ("with_inference", "SQL", "Connect", "streaming", "MLflow", "command")
 
 
 def write(figures, chart):
     if peers := figures.get("peers"):
         shares, starts = figures.get("ceiling", {}), figures.get("start", {})
-        header = ["Rows/s", *_PEERS, "Of the matrix rate", "First 10 rows"]
+        header = ["Rows/s", *_PEERS.values(), "Of peak FLOP/s", "First 10 rows"]
         _table(header, {name: _against_peers(peers[name], shares.get(name), starts.get(name)) for name in peers})
         _draw(peers, chart)
     if interfaces := figures.get("interfaces"):
@@ -66,8 +71,8 @@ def _draw(peers, file):
     from matplotlib.figure import Figure
 
     bars = {
-        "expert": ("float32 expert", "#b8b8b8"),
-        "OpenVINO": ("OpenVINO bfloat16 expert", "#6e6e6e"),
+        "expert": ("tuned job, float32", "#b8b8b8"),
+        "OpenVINO": ("tuned OpenVINO, bfloat16", "#6e6e6e"),
         "sparkinfer": ("sparkinfer", "#56b4e9"),
         "fast": ('sparkinfer, precision="fast"', "#0060a8"),
     }

@@ -102,7 +102,7 @@ def test_a_text_pipeline_matches_and_reports_a_row_that_it_refuses(encoder, tmp_
     *rows, unmasked, blank = results(pipeline_udf("fill-mask", reference, on_error="report"), [*texts, "Zebras.", " "])
     for row, expected in zip(rows, map(reference, texts), strict=True):
         assert row["result"] == [item | {"score": pytest.approx(item["score"], abs=1e-4)} for item in expected]
-    assert "No mask_token" in unmasked["error"]
+    assert "has no [UNK] to fill" in unmasked["error"]
     assert blank["result"] is None
 
 

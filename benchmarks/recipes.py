@@ -61,6 +61,7 @@ def recipe(name, **loading):
             )
         case "summarization_udf":
             pipe = pipeline("summarization")
+            pipe.tokenizer.model_max_length = min(pipe.tokenizer.model_max_length, 1024)  # BART's declares none.
             # The pipeline's own default of 256 new tokens would win over the model's limit.
             return _generating(
                 pipe,

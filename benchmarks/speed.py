@@ -48,9 +48,9 @@ def _variants(case):
     """The options of each of our own UDFs that is timed."""
     if case.shape and case.factory == "classification_udf":  # With random weights, every label is a close call.
         return {"sparkinfer": {}, "general path": {"backend": "transformers"}}
-    variants = {"sparkinfer": {}, "fast": {"precision": "fast"}}
     if case.shape:  # CTranslate2's own converter needs the real tokenizer.
         return {"sparkinfer": {}, "CTranslate2": {"backend": "ctranslate2"}}
+    variants = {"sparkinfer": {}, "fast": {"precision": "fast"}}
     if case.factory == "translation_udf":
         variants["CTranslate2 at int8"] = {"backend": "ctranslate2", "precision": "fast"}
     return variants

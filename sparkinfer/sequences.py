@@ -67,6 +67,12 @@ class Sequences:
     def starts(self) -> Array:
         return starts_of(self.lengths)
 
+    def bounds(self) -> Array:
+        """Where each sequence starts, and where the last ends, as attention kernels take them."""
+        bounds = np.zeros(len(self) + 1, np.int32)
+        self.lengths.cumsum(out=bounds[1:])
+        return bounds
+
     def positions(self) -> Array:
         """Each token's place in its own sequence."""
         return ranges(np.zeros_like(self.lengths), self.lengths)

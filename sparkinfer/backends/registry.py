@@ -36,7 +36,8 @@ def choose(order: Order) -> Choice:
     output = order.model.spec.output
     assert output is not None
     reasons: list[str] = []
-    for backend in _allowed(order.options):
+    allowed = _allowed(order.options)
+    for backend in allowed:
         if output in backend.outputs:
             try:
                 files = backend.prepare(order)
@@ -45,7 +46,7 @@ def choose(order: Order) -> Choice:
             else:
                 return Choice(backend.name, files, "; ".join(reasons) or _unrivalled(backend, order), _on_gpu(order))
     because = "; ".join(reasons) or f"it is not used for {output.value} with this kind of model"
-    name = _allowed(order.options)[0].name
+    name = allowed[0].name
     raise OptionError(f"The {name} backend cannot run this model as asked, because {because}. Pass backend='auto'.")
 
 

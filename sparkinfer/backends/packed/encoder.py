@@ -1,7 +1,6 @@
 """Feeds batches to the packed network."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -49,7 +48,7 @@ class PackedEncoder(TorchModel[Sequences]):
 
     @torch.inference_mode()
     def start(self, batch: Sequences, request: Request) -> Callable[[], Array]:
-        with torch.cuda.device(self.device) if self.on_gpu else nullcontext():
+        with self.on_device():
             return self.download(self._run(self._network, batch, skipped_tokens(request)))
 
     def _run(self, network: Network, batch: Sequences, unpooled: int = 0) -> torch.Tensor:
@@ -58,8 +57,7 @@ class PackedEncoder(TorchModel[Sequences]):
         if not self.on_gpu:
             batch = rounded_up(batch)
         tokens = network.token_rows(batch, unpooled)
-        bounds = np.zeros(len(batch) + 1, np.int32)
-        batch.lengths.cumsum(out=bounds[1:])
+        bounds = batch.bounds()
         outputs = self._replay(self._graphs, tokens, bounds) if self._graphs else None
         if outputs is None:
             layout = Layout(self.upload(bounds), int(batch.lengths.max()), batch.lengths.tolist())

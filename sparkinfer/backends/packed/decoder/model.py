@@ -1,7 +1,6 @@
 """A generating model as the runner knows it."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -35,7 +34,7 @@ class PackedDecoder(TorchModel[Sequences]):
             self.use_arithmetic(replace(self.arithmetic, precision=precision, redoes_close_calls=False))
             weights = Weights(setup.model, self.arithmetic)
             self._network = DecoderNetwork(setup.model, weights, vocabulary_precision(setup, precision), self.upload)
-            with self._on_device():
+            with self.on_device():
                 if sample is None or agrees(self._network, sample, precision):
                     self.log_arithmetic()
                     return
@@ -49,7 +48,7 @@ class PackedDecoder(TorchModel[Sequences]):
     def start(self, batch: Sequences, request: Request) -> Callable[[], Array]:
         settings = Settings.of(request.settings)
         try:
-            with self._on_device():
+            with self.on_device():
                 outputs = Scheduler(self._network, batch, settings, self._budget()).run()
         finally:
             if self.on_gpu:  # An idle worker must not keep the cache from the others on its GPU.
@@ -65,6 +64,3 @@ class PackedDecoder(TorchModel[Sequences]):
         # Sampling holds several tensors of the logits' size.
         beams = min(_GPU_BEAMS, memory.usual // (32 * self._network.vocabulary.size))
         return Budget(memory, beams, tokens_a_pass=8192)
-
-    def _on_device(self) -> AbstractContextManager[object]:
-        return torch.cuda.device(self.device) if self.on_gpu else nullcontext()

@@ -73,7 +73,7 @@ class DecoderNetwork:
         ids, position_ids, places = self.upload(
             np.array([sources.ids, embeddings.position_ids(sources), sources.positions()], np.int32)
         )
-        bounds = self.upload(np.concatenate([[0], sources.lengths.cumsum()]).astype(np.int32))
+        bounds = self.upload(sources.bounds())
         layout = Layout(bounds, int(sources.lengths.max()), sources.lengths.tolist())
         hidden = self._source_stack(embeddings(ids, position_ids), PackedContext(places, layout, self._source_kernels))
         targets = self.upload(slots.astype(np.int64))

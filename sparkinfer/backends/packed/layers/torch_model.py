@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 import torch
 
@@ -34,6 +34,10 @@ class TorchModel(LoadedModel[BatchType]):
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
+
+    def on_device(self) -> AbstractContextManager[object]:
+        """Makes this model's GPU the current one, if it has one."""
+        return torch.cuda.device(self.device) if self.on_gpu else nullcontext()
 
     def build_network(
         self,

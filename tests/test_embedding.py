@@ -5,7 +5,7 @@ import pytest
 import torch
 from sentence_transformers import SentenceTransformer, models
 
-from sparkinfer import ModelError, OptionError
+from sparkinfer import ModelError, OptionError, embedding_udf
 from sparkinfer.tasks.embedding import Embedding
 from tests.helpers import MINILM, run, runner
 from tests.tiny import SENTENCES
@@ -99,3 +99,52 @@ def test_windows_leave_short_rows_as_they_are_and_each_has_the_prompt(encoder, f
 def test_a_bare_word_that_names_no_prompt_is_refused(encoder, word):
     with pytest.raises(OptionError, match=f"which declares none.* as in prompt='{word}: '"):
         runner(Embedding, encoder("bert", "embedding"), prompt=word)
+
+
+@pytest.mark.parametrize("backend", ["packed", "transformers", "onnx"])
+def test_pooling_and_normalize_replace_what_the_model_declares(encoder, tmp_path, backend):
+    base, dense = encoder("bert", "embedding"), models.Dense(32, 16)
+    same = {"include_prompt": False, "prompts": {"query": "Who: "}, "default_prompt_name": "query"}
+    declared = saved(tmp_path / "declared", base, "mean", [dense, models.Normalize()], **same)
+    oracle = SentenceTransformer(str(saved(tmp_path / "other", base, "max", [dense], **same)), device="cpu")
+    assert_matches(declared, backend, on=backend)  # It stays loaded and exported, and must not serve for the other.
+    ours = run(Embedding, declared, TEXTS, options={"backend": backend}, pooling="max", normalize=False)
+    np.testing.assert_allclose(ours, oracle.encode(TEXTS), atol=1e-4)
+
+
+@pytest.mark.parametrize(("declared", "chosen"), [("cls", "mean"), ("mean", "cls"), ("cls", "lasttoken")])
+def test_pooling_may_read_other_tokens_than_the_model_does(encoder, tmp_path, declared, chosen):
+    model, oracle = (saved(tmp_path / mode, encoder("bert", "embedding"), mode) for mode in (declared, chosen))
+    expected = SentenceTransformer(str(oracle), device="cpu").encode(TEXTS)
+    np.testing.assert_allclose(run(Embedding, model, TEXTS, pooling=chosen), expected, atol=1e-4)
+
+
+def test_vectors_are_normalised_after_the_cut(encoder, tmp_path):
+    plain = saved(tmp_path / "plain", encoder("bert", "embedding"))
+    unit = saved(tmp_path / "unit", encoder("bert", "embedding"), after=[models.Normalize()], truncate_dim=16)
+    cut = {"truncate_dim": 8, "normalize_embeddings": True}
+    assert_matches(plain, dimensions=8, reference={"truncate_dim": 8})
+    assert_matches(plain, dimensions=8, normalize=True, reference=cut)
+    assert_matches(unit, dimensions=8, reference=cut)
+    assert_matches(unit, dimensions=32, reference={"truncate_dim": 32})
+    assert_matches(unit, normalize=True, reference={"normalize_embeddings": True})
+    assert_matches(unit)
+    whole = np.array(run(Embedding, plain, TEXTS, options={"long_text": "window"}))[:, :8]
+    raw = run(Embedding, unit, TEXTS, options={"long_text": "window"}, dimensions=8, normalize=False)
+    np.testing.assert_allclose(raw, whole, atol=1e-5)
+    scaled = run(Embedding, plain, TEXTS, options={"long_text": "window"}, dimensions=8, normalize=True)
+    np.testing.assert_allclose(scaled, whole / np.linalg.norm(whole, axis=1, keepdims=True), atol=1e-5)
+
+
+def test_vector_options_that_cannot_apply_are_refused_on_the_driver(encoder, tmp_path):
+    model = saved(tmp_path, encoder("bert", "embedding"), after=[models.Dense(64, 16)])
+    (model / "1_Pooling" / "config.json").write_text(json.dumps({"pooling_mode": ["cls", "mean"]}))
+    for arguments, message in [
+        ({"dimensions": 17}, "more than this model's 16"),
+        ({"dimensions": 0}, "above 0"),
+        ({"normalize": "yes"}, "normalize must be bool"),
+        ({"pooling": "last"}, "'lasttoken'"),
+        ({"pooling": "cls"}, "reads cls and mean pooling side by side"),
+    ]:
+        with pytest.raises(OptionError, match=message):
+            embedding_udf(model, **arguments)

@@ -86,3 +86,13 @@ def test_what_a_static_model_cannot_do_is_named(tmp_path):
         embedding_udf(sentence_model(), backend="onnx")
     with pytest.raises(ModelError, match="no dense table"):
         embedding_udf(model2vec(tmp_path, {"embeddings.data": TABLE}))
+
+
+def test_a_static_model_takes_normalize_and_dimensions_but_only_its_own_pooling():
+    unit, plain = sentence_model(models.Normalize()), sentence_model().encode(tiny.SENTENCES)[:, :4]
+    cut = results(embedding_udf(unit, dimensions=4, pooling="mean"), tiny.SENTENCES)
+    np.testing.assert_allclose(cut, plain / np.linalg.norm(plain, axis=1, keepdims=True), atol=1e-5)
+    raw = results(embedding_udf(unit, dimensions=4, normalize=False), tiny.SENTENCES)
+    np.testing.assert_allclose(raw, plain, atol=1e-5)
+    with pytest.raises(OptionError, match="Leave pooling out"):
+        embedding_udf(unit, pooling="cls")

@@ -113,6 +113,8 @@ class CompiledEncoder(LoadedModel[Sequences]):
         fix = "Pass precision='float32', or backend='auto'."
         if USER_FILE in self._setup.files:
             fix = "Pass the model that the engine was built from, or build the engine again."
+            if self._setup.model.variant:
+                fix += " An engine that pools for itself cannot follow pooling= or normalize=False."
         return EngineError(f"On sample text, the {self.backend} engine's outputs{where} {found} the model's. {fix}")
 
     def _begin(self, batch: Sequences, profile: int | None) -> Callable[[_Reader], Array]:

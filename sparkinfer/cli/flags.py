@@ -184,6 +184,9 @@ TASK_FLAGS = {
     ),
     "top_k": click.option("--top-k", type=POSITIVE, metavar="N", help="Also give the N best labels."),
     "prompt": click.option("--prompt", help="Text to put before each row, or the name of a model's prompt."),
+    "normalize": click.option("--normalize/--no-normalize", default=None, help="Whether vectors have a length of 1."),
+    "dimensions": click.option("--dimensions", type=POSITIVE, metavar="N", help="Keep a vector's first N numbers."),
+    "pooling": click.option("--pooling", help="cls, mean, max or lasttoken, in place of the model's own."),
 }
 
 
@@ -214,7 +217,9 @@ VERBS = {
         keeps_text=False,
     ),
     "classify": Verb("classification", "prediction", "Label each row.", ("top_k",)),
-    "embed": Verb("embedding", "embedding", "Make a vector of each row.", ("prompt",)),
+    "embed": Verb(
+        "embedding", "embedding", "Make a vector of each row.", ("prompt", "normalize", "dimensions", "pooling")
+    ),
     "summarize": Verb("summarization", "summary", "Summarise each row.", _GENERATING),
     "answer": Verb(
         "question_answering",

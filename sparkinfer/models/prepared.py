@@ -1,8 +1,10 @@
 """A prepared model: a transformers folder in a known form, with its spec."""
 
+import copy
 import json
 import re
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from importlib.metadata import version
 from pathlib import Path
@@ -19,6 +21,9 @@ _PURPOSE_FILE = "sparkinfer-purpose.json"
 
 
 class Model:
+    variant: tuple[object, ...] = ()
+    """What tells it from its folder's own model, among loaded models and exported graphs."""
+
     def __init__(self, folder: Path, trust_remote_code: bool) -> None:
         self.folder = folder
         self.trust_remote_code = trust_remote_code
@@ -37,6 +42,16 @@ class _NoModel(Model):
 open_model = lru_cache(maxsize=4)(Model)
 NO_MODEL = _NoModel()
 """What a task gets that can do without a model, and was given none."""
+
+
+@lru_cache(maxsize=4)
+def with_pooling(model: Model, modes: tuple[str, ...], steps: tuple[str, ...]) -> Model:
+    """The same files, which every backend then pools and finishes in this way."""
+    assert model.spec.pooling is not None
+    changed = copy.copy(model)
+    changed.spec = replace(model.spec, pooling=replace(model.spec.pooling, modes=list(modes), steps=list(steps)))
+    changed.variant = modes, steps
+    return changed
 
 
 def prepare(

@@ -64,7 +64,7 @@ class Runner:
 
     def _executor(self, backend: Backend, setup: Setup, width: int) -> BatchExecutor:
         weights = tuple(entry.key for entry in self.job.files.values())
-        identity = (weights, backend.name, setup.precision, setup.placement, repr(setup.built_for))
+        identity = (weights, setup.model.variant, backend.name, setup.precision, setup.placement, repr(setup.built_for))
         if overflows[identity].are_the_rule:
             unload(identity, setup.placement.gpu)
             return self._executor(*backend.float32_fallback(setup), width)

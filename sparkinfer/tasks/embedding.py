@@ -7,40 +7,43 @@ import numpy as np
 import pyarrow as pa
 
 from sparkinfer.errors import OptionError
-from sparkinfer.models.outputs import Output
 from sparkinfer.models.prepared import Model
 from sparkinfer.models.spec import Chat
 from sparkinfer.options import Options, check_value
 from sparkinfer.sequences import Array
-from sparkinfer.tasks.base import Columns, Encoded, Task, list_array
+from sparkinfer.tasks.base import Columns, Encoded
 from sparkinfer.tasks.chat import current_chat, prompt_encoder
 from sparkinfer.tasks.declared import refuse_unsupported
+from sparkinfer.tasks.vectors import PoolingMode, VectorTask
 from sparkinfer.tasks.windows import assemble_with_prompt, weighted_mean
 
 _BARE_WORD = re.compile(r"[A-Za-z]\w*([.-]\w+)*", re.ASCII)
 
 
-class Embedding(Task[Array]):
+class Embedding(VectorTask[Array]):
     """The state is each window's weight."""
 
     name = "embedding"
-    output = Output.VECTOR
     default_long_text = "truncate"
     truncates_only_right = False
-    result_type = pa.list_(pa.float32())
 
     def __init__(
-        self, model: Model, options: Options, prompt: str | None = None, rendered_chat: Chat | None = None
+        self,
+        model: Model,
+        options: Options,
+        prompt: str | None = None,
+        rendered_chat: Chat | None = None,
+        normalize: bool | None = None,
+        dimensions: int | None = None,
+        pooling: PoolingMode | None = None,
     ) -> None:
-        super().__init__(model, options)
+        super().__init__(model, options, normalize, dimensions, pooling)
         check_value("prompt", prompt, str | None)
-        assert self.spec.pooling is not None
-        self.pooling = self.spec.pooling
         self.is_undeclared = prompt is not None and prompt not in self.pooling.prompts
         self.prompt = self.pooling.default_prompt if prompt is None else self.pooling.prompts.get(prompt, prompt)
-        chat = rendered_chat or current_chat(model, system=self.prompt)
+        chat = rendered_chat or current_chat(self.model, system=self.prompt)
         self.prefix = "" if chat else self.prompt  # A chat has the prompt as its system message.
-        self.encoder = prompt_encoder(model, self._cased(self.prefix.strip()), chat)
+        self.encoder = prompt_encoder(self.model, self._cased(self.prefix.strip()), chat)
         self.template, self.frame = self.encoder.template, self.encoder.frame
         if chat:
             self.settled["rendered_chat"] = chat
@@ -73,10 +76,7 @@ class Embedding(Task[Array]):
 
     def decode(self, encoded: Encoded[Array], outputs: Array) -> pa.Array:
         vectors = weighted_mean(outputs, encoded.owners, encoded.state)
-        if len(vectors) < len(outputs) and self.pooling.steps[-1:] == ["normalize"]:
-            vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-        vectors = vectors[:, : self.pooling.dimensions]
-        return list_array(pa.array(vectors.ravel()), np.full(len(vectors), vectors.shape[1]))
+        return self.finish(vectors, averaged=len(vectors) < len(outputs))
 
     def _cased(self, text: str) -> str:
         return text.lower() if self.pooling.lower_case else text

@@ -17,6 +17,7 @@ from sparkinfer.tasks.embedding import Embedding
 from sparkinfer.tasks.ner import Aggregation, Ner
 from sparkinfer.tasks.question_answering import QuestionAnswering
 from sparkinfer.tasks.rerank import Rerank
+from sparkinfer.tasks.vectors import PoolingMode
 from sparkinfer.tasks.zero_shot import HYPOTHESIS, ZeroShot
 
 
@@ -48,14 +49,26 @@ def ner_udf(
     return as_udf(plan(Ner, model, options, aggregation=aggregation, ignore_labels=ignore_labels))
 
 
-def embedding_udf(model: ModelName, prompt: str | None = default(None), **options: Unpack[CommonOptions]) -> ModelUdf:
+def embedding_udf(
+    model: ModelName,
+    prompt: str | None = default(None),
+    *,
+    normalize: bool | None = default(None),
+    dimensions: int | None = default(None),
+    pooling: PoolingMode | None = default(None),
+    **options: Unpack[CommonOptions],
+) -> ModelUdf:
     """A UDF from a text to its vector, an `array<float>`.
 
     Args:
         prompt: Text to put before each row, such as "query: ", or the name of a prompt that the model
             declares. The default is the model's default prompt, if it has one.
+        normalize: Whether vectors have a length of 1, after any cut. The default is what the model declares.
+        dimensions: Keeps this many of each vector's first numbers.
+        pooling: How the tokens' vectors become one, in place of what the model declares.
     """
-    return as_udf(plan(Embedding, model, options, prompt=prompt))
+    arguments = {"normalize": normalize, "dimensions": dimensions, "pooling": pooling}
+    return as_udf(plan(Embedding, model, options, prompt=prompt, **arguments))
 
 
 def zero_shot_udf(

@@ -43,6 +43,9 @@ def test_each_task_equals_torch(gpu, encoder):
     assert_same_entities(run(Ner, model, TEXTS, options=FLOAT32), run(Ner, model, TEXTS))
     model = encoder("distilbert", "embedding")
     np.testing.assert_allclose(run(Embedding, model, TEXTS, options=FLOAT32), run(Embedding, model, TEXTS), atol=1e-4)
+    chosen = {"pooling": "cls", "dimensions": 8, "normalize": True}
+    ours = run(Embedding, model, TEXTS, options=FLOAT32, **chosen)
+    np.testing.assert_allclose(ours, run(Embedding, model, TEXTS, **chosen), atol=1e-4)
 
 
 def test_the_default_is_half_precision_at_any_batch_size_and_is_built_once(gpu, encoder, builds):

@@ -26,8 +26,8 @@ def exported(setup: Setup, model_key: str, cache: Cache) -> Entry:
         export(setup, folder)
 
     assert setup.built_for is not None
-    key = key_of(f"{model_key}-onnx", _EXPORT_FORMAT, setup.built_for.settings, setup.precision, version("torch"))
-    return cache.get(key, write)
+    built_in = setup.built_for.settings, setup.precision, *setup.model.variant
+    return cache.get(key_of(f"{model_key}-onnx", _EXPORT_FORMAT, *built_in, version("torch")), write)
 
 
 def user_engine(name: str | os.PathLike[str], cache: Cache) -> Entry:

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparkinfer.errors import OptionError, RowError
+from sparkinfer.images import BLACK_IMAGE
 from sparkinfer.models.outputs import Output
 from sparkinfer.models.prepared import Model
 from sparkinfer.options import Options, suggest
@@ -35,7 +36,6 @@ _SCHEMAS = {
     "image-to-text": pa.list_(pa.struct([("generated_text", pa.string())])),
 }
 _CHUNKS = pa.list_(pa.struct([("text", pa.string()), ("timestamp", pa.list_(pa.float32()))]))
-_BLACK_IMAGE = b"P6 64 64 255\n" + bytes(64 * 64 * 3)
 _SPARE_TOKENS = 4
 """An excerpt's first word may take more tokens once the space before it is gone."""
 
@@ -91,7 +91,7 @@ class Pipeline(Task[_Excerpts]):
         if self.spec.medium == "text":
             masked = self.spec.pipeline == "fill-mask"
             return [[f"a {self.spec.tokenizer.mask_token}" if masked else "a"]]
-        return [[_BLACK_IMAGE if self.spec.medium == "image" else _silence()]]
+        return [[BLACK_IMAGE if self.spec.medium == "image" else _silence()]]
 
     def encode(self, columns: Columns) -> Encoded[_Excerpts]:
         values, owners, excerpts = [], [], []

@@ -14,10 +14,10 @@ from sparkinfer.backends.packed.layers.torch_model import TorchModel
 from sparkinfer.backends.transformers.half_precision import probe_outputs, watching_for_overflows
 from sparkinfer.backends.transformers.products import folder_to_load, use_fast_products
 from sparkinfer.errors import DeviceError, RowError
+from sparkinfer.images import for_transformers, read_image
 from sparkinfer.models.loading import load_pipeline, quiet
 from sparkinfer.sequences import Array, Items
 
-MOST_PIXELS = 80_000_000
 MOST_AUDIO_SECONDS = 4 * 3600
 _BATCHED = ("fill-mask", "image-classification", "image-feature-extraction")
 """Other pipelines pad in ways that can change a row's answer."""
@@ -101,21 +101,7 @@ class TransformersPipeline(TorchModel[Items]):
 
 
 def _read_image(content: bytes) -> Any:
-    try:
-        from PIL import Image
-    except ImportError as error:
-        raise DeviceError("Images need Pillow. Install sparkinfer's `media` extra.") from error
-    too_large = RowError(f"The image has more than the limit of {MOST_PIXELS:,} pixels.")
-    try:
-        image = Image.open(io.BytesIO(content))  # Reads only the header.
-        if image.width * image.height > MOST_PIXELS:
-            raise too_large
-        image.load()
-    except Image.DecompressionBombError:
-        raise too_large from None
-    except OSError:
-        raise RowError("The bytes are not a whole image in a format that Pillow reads.") from None
-    return image
+    return for_transformers(read_image(content))
 
 
 def _plain(value: Any) -> Any:

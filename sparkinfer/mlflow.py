@@ -33,6 +33,7 @@ _REQUIREMENTS = [
     *("ctranslate2", "filelock", "huggingface-hub", "langcodes", "linkify-it-py", "markdown-it-py", "numba", "numpy"),
     *("packaging", "pandas", "phonenumbers", "protobuf", "psutil", "pyarrow", "pyspark", "python-stdnum"),
     *("regex", "safetensors", "sentencepiece", "sentencex", "tokenizers", "torch", "transformers"),
+    *("jinja2", "llguidance"),
 ]
 _BY_MEDIUM = {"image": ["pillow"], "audio": ["soundfile", "soxr"]}
 _SCALARS = {

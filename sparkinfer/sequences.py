@@ -1,7 +1,7 @@
 """What a batch holds. Token sequences lie end to end in one array, so that no step loops over tokens."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 from typing import Any, Protocol, Self, TypeVar
@@ -53,6 +53,8 @@ class Sequences:
     lengths: Array
     types: Array | None = None
     """Which text of a pair each token belongs to, for the models that read it."""
+    per_row: Mapping[str, Array] = field(default_factory=dict)
+    """What else travels with each sequence, by name: its "seed" for sampling, say."""
     groups = None
 
     @classmethod
@@ -84,7 +86,9 @@ class Sequences:
         if len(chosen) == len(self) == 1:
             return self
         tokens = self.token_indices(chosen)
-        return Sequences(self.ids[tokens], self.lengths[chosen], None if self.types is None else self.types[tokens])
+        types = None if self.types is None else self.types[tokens]
+        per_row = {name: values[chosen] for name, values in self.per_row.items()}
+        return Sequences(self.ids[tokens], self.lengths[chosen], types, per_row)
 
     def too_large(self, index: int) -> str:
         return f"A sequence of {self.lengths[index]} tokens does not fit in memory. Lower max_length."

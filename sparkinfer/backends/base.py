@@ -88,6 +88,8 @@ class LoadedModel(ABC, Generic[BatchType]):
     """A label that wins by a smaller gap in logits is a close call, which the runner redoes in float32."""
     tokens_that_fit: int | None = None
     """Set by the runner when a batch runs out of memory. Later batches stay within it."""
+    prefix_tokens_saved: int = 0
+    """Since it was loaded, the tokens that it did not compute because another prompt began with them."""
 
     @abstractmethod
     def limits(self, request: Request) -> BatchLimits: ...

@@ -17,7 +17,8 @@ class Output(Enum):
     STATIC_VECTOR = "static embedding"
     """The same from a table of token vectors, with no network. A task that wants `VECTOR` takes this too."""
     GENERATED_TOKENS = "text generation"
-    """A list of ids for each sequence, without the decoder's start token, and with the end token if it came."""
+    """A list of ids for each sequence, without the decoder's start token, and with the end token if it came.
+    Where the request has "choices", which are lists of ids, the log-probability of each instead."""
     OBJECTS = "a pipeline"
     """Python values for each input, as a transformers pipeline returns them."""
     TENSORS = "tensors"

@@ -12,6 +12,7 @@ from sparkinfer.backends.packed.cuda_graphs import CudaGraphs
 from sparkinfer.backends.packed.decoder.cache import KeyValueCache
 from sparkinfer.backends.packed.decoder.network import DecoderNetwork, Pass
 from sparkinfer.backends.packed.decoder.operations import Lookup
+from sparkinfer.backends.packed.decoder.vocabulary import RESCORED
 from sparkinfer.sequences import Array, Sequences
 
 
@@ -30,12 +31,35 @@ class Sources(NamedTuple):
     slots: Array
     lengths: Array
 
+    @classmethod
+    def of(cls, owners: Array, slots: Array, lengths: Array) -> "Sources":
+        """`owners`, which is ascending, has for each of a step's tokens its row in the other two."""
+        rows, counts = np.unique(owners, return_counts=True)
+        return cls(counts, slots[rows, : lengths[rows].max()], lengths[rows])
+
+
+class Wanted(NamedTuple):
+    """Which logits a step is to give."""
+
+    after: Array | None = None
+    """The tokens after which to give them. None is all."""
+    banned: Array | None = None
+    """For each of those and each word, whether the word is ruled out before the best are chosen."""
+    exact: int = RESCORED
+    """How many of the best must be exact."""
+
+
+_ALL = Wanted()
+
 
 class Passes:
     def __init__(self, network: DecoderNetwork, cache: KeyValueCache, tokens_a_pass: int, most_beams: int) -> None:
         self._network, self._cache, self._tokens_a_pass = network, cache, tokens_a_pass
         self._graphs = CudaGraphs(network.device) if network.device.type == "cuda" else None
         self._logits = torch.empty(most_beams, network.vocabulary.size, device=network.device)
+
+    def read_inputs(self, inputs: list[Unread]) -> None:
+        (self.encode if self._network.has_encoder else self.read_prompts)(inputs)
 
     def encode(self, sources: list[Unread]) -> None:
         totals = np.cumsum([len(source.ids) for source in sources])
@@ -56,8 +80,8 @@ class Passes:
             lookups = [Lookup(*map(self._network.upload, arrays)) for arrays in _prompt_lookups(pieces)]
             self._network.read_prompts(Pass(self._network.upload(tokens), lookups), self._cache)
 
-    def step(self, ids: Array, lengths: Array, slots: Array, sources: Sources | None) -> Tensor:
-        """The logits after each beam's last token. Its row of `slots` ends with that token's."""
+    def step(self, ids: Array, lengths: Array, slots: Array, sources: Sources | None, wanted: Wanted = _ALL) -> Tensor:
+        """The logits after each token. Its row of `slots` ends with its own, and may hold others' of this step."""
         rows = np.arange(len(ids))
         tokens = self._network.token_rows(ids, lengths - 1, slots[rows, lengths - 1])
         lookups = [rows[:, None], slots, lengths[:, None]]
@@ -73,8 +97,12 @@ class Passes:
         if hidden is None:
             arrays = [np.ascontiguousarray(array, np.int32) for array in (_filled_up(tokens), *lookups)]
             hidden = self._step(*map(self._network.upload, arrays))
-        logits = self._logits[: len(ids)]
-        self._network.vocabulary(hidden, logits)
+        count = len(ids if wanted.after is None else wanted.after)
+        if wanted.after is not None and count < len(ids):
+            hidden = hidden[self._network.upload(_filled_up(wanted.after[None])[0])]
+        logits = self._logits[:count]
+        banned = None if wanted.banned is None else self._network.upload(wanted.banned)
+        self._network.vocabulary(hidden, logits, banned, wanted.exact)
         return logits
 
     def _step(self, tokens: Tensor, *lookups: Tensor) -> Tensor:

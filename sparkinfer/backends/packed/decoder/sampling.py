@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from sparkinfer.backends.packed.decoder.settings import Settings
+from sparkinfer.backends.seeded_noise import gumbel_noise
 
 
 def shortlist_size(settings: Settings, vocabulary: int) -> int:
@@ -33,12 +34,15 @@ def filtered(scores: Tensor, settings: Settings) -> Tensor:
     return scores.log_softmax(1) if settings.renormalize_logits else scores
 
 
-def draw(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The noise and the places of `count` draws from each row.
+def draw(scores: Tensor, ids: Tensor, count: int, keys: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The noise and the places of `count` draws from each row, which follow from its key if it has one.
 
     To take the best scores after adding Gumbel noise is to sample without replacement, across beams as well.
     """
-    noise = -torch.empty_like(scores).exponential_().clamp_(min=1e-30).log_()
+    if keys is None:
+        noise = -torch.empty_like(scores).exponential_().clamp_(min=1e-30).log_()
+    else:
+        noise = gumbel_noise(keys, ids)
     places = (scores + noise).topk(count).indices
     return noise.gather(1, places), places
 

@@ -4,8 +4,8 @@ Each input that is being worked on has a seat. The device ranks each beam's next
 for all the seats at once.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,9 +13,22 @@ from torch import Tensor
 
 from sparkinfer.backends.packed.decoder import sampling
 from sparkinfer.backends.packed.decoder.operations import Operations
+from sparkinfer.backends.packed.decoder.passes import Wanted
 from sparkinfer.backends.packed.decoder.rules import Rules, Texts
 from sparkinfer.backends.packed.decoder.settings import Settings
+from sparkinfer.backends.packed.decoder.vocabulary import RESCORED
+from sparkinfer.backends.seeded_noise import step_keys
+from sparkinfer.models.grammar import Answer, Grammar, banned_tokens
+from sparkinfer.models.stop_strings import StopStrings
 from sparkinfer.sequences import Array
+
+
+class Constraints(NamedTuple):
+    """The rules that read the text, and not only its tokens."""
+
+    grammar: Grammar | None = None
+    """Only for one beam."""
+    stop: StopStrings | None = None
 
 
 class Beams(NamedTuple):
@@ -37,6 +50,7 @@ class Search:
     def __init__(
         self,
         settings: Settings,
+        constraints: Constraints,
         seats: int,
         longest_prompt: int,
         longest_input: int,
@@ -45,6 +59,10 @@ class Search:
     ) -> None:
         self._settings, self._operations, self._upload = settings, operations, upload
         self._rules = Rules(settings, upload)
+        self._grammar, self._stop = constraints
+        self._rows: dict[int, Mapping[str, Any]] = {}
+        """By seat, what came with its input."""
+        self._answers: dict[int, Answer] = {}
         self._tokens = np.zeros((seats, settings.num_beams, longest_prompt + settings.max_new_tokens), np.int32)
         self._inputs = Texts(np.zeros((seats, longest_input), np.int32), np.zeros(seats, np.int64))
         self.lengths = np.zeros(seats, np.int64)
@@ -55,12 +73,19 @@ class Search:
         self._finished_scores = self._running_scores.copy()
         self._best: dict[int, list[int]] = {}
 
-    def begin(self, seat: int, prompt: Array, inputs: Array) -> None:
-        """`prompt` is what the decoder starts from. For a causal model, that is also its `inputs`."""
+    def begin(self, seat: int, prompt: Array, inputs: Array, row: Mapping[str, Any]) -> None:
+        """`prompt` is what the decoder starts from. For a causal model, that is also its `inputs`.
+
+        `row` has the input's own values of the batch's `per_row`.
+        """
         self._tokens[seat, 0, : len(prompt)] = prompt
         self._inputs.ids[seat, : len(inputs)], self._inputs.lengths[seat] = inputs, len(inputs)
         self.lengths[seat], self.written[seat] = len(prompt), 0
         self._running_scores[seat, 0], self._finished_scores[seat] = 0, -np.inf
+        self._rows[seat] = row
+        if self._grammar:
+            self._answers[seat] = self._grammar.begin()
+            self._write_forced(seat, self._settings.max_new_tokens - 1)
 
     def abandon(self, seat: int) -> None:
         self._running_scores[seat] = -np.inf
@@ -69,16 +94,27 @@ class Search:
     def beams(self) -> Beams:
         return Beams(*np.nonzero(self._running_scores > -np.inf))
 
-    def last_tokens(self, beams: Beams) -> Array:
-        tokens: Array = self._tokens[beams.seats, beams.numbers, self.lengths[beams.seats] - 1]
+    def tokens_at(self, beams: Beams, places: Array) -> Array:
+        tokens: Array = self._tokens[beams.seats, beams.numbers, places]
         return tokens
 
+    def wanted(self, beams: Beams, vocabulary_size: int) -> Wanted:
+        """What `advance` needs of these beams' logits."""
+        banned, exact = None, RESCORED
+        if self._grammar:
+            banned = banned_tokens([self._answers[seat] for seat in beams.seats.tolist()], vocabulary_size)
+        if self._seeds(beams) is not None:  # A narrow logit's rounding would let the batch decide some draws.
+            exact += sampling.shortlist_size(self._settings, vocabulary_size)
+        return Wanted(banned=banned, exact=exact)
+
     def advance(self, beams: Beams, logits: Tensor) -> Advance:
-        """Extends the beams by a token. It overwrites `logits`."""
+        """Extends the beams by a token, and by those that a grammar then forces. It overwrites `logits`."""
         settings = self._settings
         seats, scores, parents, tokens = self._best_continuations(beams, logits)
         self.written[seats] += 1
         ends = np.isin(tokens, settings.eos_token_id) | (self.written[seats] == settings.max_new_tokens)[:, None]
+        if self._stop:
+            ends |= self._stop.reached(self._continued(seats, parents, tokens)).reshape(ends.shape)
         # Only the best `num_beams` may finish. The others are there to take their places.
         self._finish(seats, np.where(ends, scores, -np.inf)[:, : settings.num_beams], parents, tokens)
 
@@ -89,10 +125,41 @@ class Search:
         self._tokens[seats, :, self.lengths[seats]] = tokens
         self.lengths[seats] += 1
         self._running_scores[seats] = scores
+        if self._grammar:
+            self._follow_grammar(seats[scores[:, 0] > -np.inf])
 
         over = seats[self._is_over(seats)]
         self._running_scores[over] = -np.inf
         return Advance(seats, parents, {seat: self._best.pop(seat, None) for seat in over.tolist()})
+
+    def _seeds(self, beams: Beams) -> Array | None:
+        seats = beams.seats.tolist()
+        return np.array([self._rows[seat]["seed"] for seat in seats]) if "seed" in self._rows[seats[0]] else None
+
+    def _continued(self, seats: Array, parents: Array, tokens: Array) -> list[list[int]]:
+        """What each continuation has written, with its new token, which `written` already counts."""
+        firsts, lasts = self.lengths[seats] - self.written[seats] + 1, self.lengths[seats]
+        return [
+            [*self._tokens[seat, parent, first:last].tolist(), token]
+            for seat, first, last, *own in zip(seats, firsts, lasts, parents, tokens.tolist(), strict=True)
+            for parent, token in zip(*own, strict=True)
+        ]
+
+    def _follow_grammar(self, seats: Array) -> None:
+        limit = self._settings.max_new_tokens
+        for seat in seats.tolist():
+            self._answers[seat].write(int(self._tokens[seat, 0, self.lengths[seat] - 1]))
+            self._write_forced(seat, limit - int(self.written[seat]))
+            length, written = self.lengths[seat], self.written[seat]
+            if self._answers[seat].is_over or written == limit:
+                self._best[seat] = self._tokens[seat, 0, length - written : length].tolist()
+                self._running_scores[seat] = -np.inf
+
+    def _write_forced(self, seat: int, most: int) -> None:
+        forced, length = self._answers[seat].write_forced(most), self.lengths[seat]
+        self._tokens[seat, 0, length : length + len(forced)] = forced
+        self.lengths[seat] += len(forced)
+        self.written[seat] += len(forced)
 
     def _best_continuations(self, beams: Beams, logits: Tensor) -> tuple[Array, Array, Array, Array]:
         """The seats; and for each, best first, the continuations' total scores, their beams and their tokens."""
@@ -137,7 +204,9 @@ class Search:
         noise = torch.zeros_like(scores)
         if settings.do_sample:
             scores = sampling.filtered(scores, settings)
-            noise, places = sampling.draw(scores, count)
+            seeds, written = self._seeds(beams), self.written[beams.seats]
+            keys = None if seeds is None else self._upload(step_keys(seeds, written, beams.numbers))
+            noise, places = sampling.draw(scores, ids, count, keys)
             scores, ids = scores.gather(1, places), ids.gather(1, places)
         # One copy, and so one wait for a GPU. A float32 holds any id exactly.
         on_host = torch.stack([scores, noise, ids.float()]).cpu().numpy()

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from sparkinfer.backends.base import Unsupported
 
 _WITHOUT_EFFECT = {"bos_token_id", "pad_token_id", "use_cache", "cache_implementation", "num_return_sequences"}
+_READ_BY_CONSTRAINTS = {"json_schema", "stop"}
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Settings:
     top_p: float = 1.0
     min_p: float = 0.0
     typical_p: float = 1.0
+    choices: tuple[tuple[int, ...], ...] = ()
+    """Ours: the answers to score, in place of a search."""
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Settings":
@@ -46,7 +49,9 @@ class Settings:
         for name, value in given.items():
             if name in defaults and value is not None:
                 known[name] = _as_tuple(value) if defaults[name] == () else value
-            elif value and name not in _WITHOUT_EFFECT and (name, value) != ("num_beam_groups", 1):
+            elif (
+                value and name not in _WITHOUT_EFFECT | _READ_BY_CONSTRAINTS and (name, value) != ("num_beam_groups", 1)
+            ):
                 raise Unsupported(f"the packed decoder lacks the setting {name}")
         return cls(**known)
 

@@ -10,7 +10,7 @@ from sparkinfer.backends.packed.layers.weights import Weights
 
 _BLOCK = 8192
 """On a CPU, the words in one product. Its output is then still in the core's cache when it is widened."""
-_RESCORED = 32
+RESCORED = 32
 
 
 class Vocabulary:
@@ -34,16 +34,28 @@ class Vocabulary:
             for start in range(0, self.size, self._block)
         ]
 
-    def __call__(self, hidden: Tensor, logits: Tensor) -> None:
-        """Fills `logits`, which is float32, from as many of the first rows of `hidden`."""
+    def __call__(self, hidden: Tensor, logits: Tensor, banned: Tensor | None = None, exact: int = RESCORED) -> None:
+        """Fills `logits`, which is float32, from as many of the first rows of `hidden`.
+
+        Those that are `banned` get minus infinity. Of the others, at least the best `exact` are exact.
+        """
         if self._scale != 1:
             hidden = hidden * self._scale
-        narrow = hidden.to(self._dtype)
-        for product, block in zip(self._products, logits.split(self._block, dim=1), strict=True):
-            block.copy_(product(narrow)[: len(logits)])
+        blocks = logits.split(self._block, dim=1)
+        if self._table is not None and exact >= self.size:
+            for words, block in zip(self._table.split(self._block), blocks, strict=True):
+                block.copy_(hidden[: len(logits)].float() @ words.float().T)
+        else:
+            narrow = hidden.to(self._dtype)
+            for product, block in zip(self._products, blocks, strict=True):
+                block.copy_(product(narrow)[: len(logits)])
         if self._bias is not None:
             logits += self._bias
-        if self._table is not None:
-            _, ids = self._operations.top_k(logits, min(_RESCORED, self.size))
-            exact = self._operations.dot_rows(self._table, ids, hidden[: len(logits)].float())
-            logits.scatter_(1, ids, exact if self._bias is None else exact + self._bias[ids])
+        if banned is not None:
+            logits.masked_fill_(banned, -torch.inf)
+        if self._table is not None and exact < self.size:
+            _, ids = self._operations.top_k(logits, exact)
+            rescored = self._operations.dot_rows(self._table, ids, hidden[: len(logits)].float())
+            if banned is not None:  # Fewer words than `exact` may be left.
+                rescored.masked_fill_(banned.gather(1, ids), -torch.inf)
+            logits.scatter_(1, ids, rescored if self._bias is None else rescored + self._bias[ids])

@@ -35,7 +35,7 @@ _REQUIREMENTS = [
     *("regex", "safetensors", "sentencepiece", "sentencex", "tokenizers", "torch", "transformers"),
     *("jinja2", "llguidance"),
 ]
-_BY_MEDIUM = {"image": ["pillow"], "audio": ["soundfile", "soxr"]}
+_BY_MEDIUM = {"image": ["pillow"], "audio": ["av"]}
 _SCALARS = {
     "string": "string",
     "float": "float",

@@ -5,13 +5,13 @@ import json
 
 import numpy as np
 import pytest
-import soundfile
 import transformers
 from PIL import Image
 
 from sparkinfer import OptionError, pipeline_udf
 from tests import tiny
 from tests.helpers import assert_same_labels, pipeline
+from tests.recordings import encoded
 from tests.test_pipelines import png
 from tests.test_saving import results, rounded
 
@@ -60,8 +60,7 @@ def test_clap_reads_audio(tmp_path):
         "zero-shot-audio-classification",
     )
     samples = np.sin(np.arange(24_000, dtype=np.float32) / 9)
-    soundfile.write(file := io.BytesIO(), samples, 48_000, "FLOAT", format="WAV")
-    [ours] = results(pipeline_udf(task, folder, parameters=LABELS), [file.getvalue()])
+    [ours] = results(pipeline_udf(task, folder, parameters=LABELS), [encoded(samples, 48_000)])
     assert_same_labels(ours, pipeline(task, folder)(samples, **LABELS))
 
 
@@ -113,8 +112,7 @@ def test_timestamps_that_are_asked_for_are_kept(tmp_path):
     config = transformers.Wav2Vec2Config(vocab_size=8, conv_dim=[8] * 7, **SIZES)
     tiny.randomize(transformers.Wav2Vec2ForCTC(config), 1.0).save_pretrained(tmp_path)
     samples, task = np.sin(np.arange(8000, dtype=np.float32) ** 2 / 9999), "automatic-speech-recognition"
-    soundfile.write(file := io.BytesIO(), samples, 16_000, "FLOAT", format="WAV")
-    [ours] = results(pipeline_udf(task, tmp_path, parameters={"return_timestamps": "char"}), [file.getvalue()])
+    [ours] = results(pipeline_udf(task, tmp_path, parameters={"return_timestamps": "char"}), [encoded(samples, 16_000)])
     expected = pipeline(task, tmp_path)(samples, return_timestamps="char")["chunks"]
     assert [chunk["text"] for chunk in ours["chunks"]] == [chunk["text"] for chunk in expected] != []
     np.testing.assert_allclose(*([c["timestamp"] for c in side] for side in (ours["chunks"], expected)), atol=1e-4)

@@ -4,7 +4,6 @@ import io
 
 import numpy as np
 import pytest
-import soundfile
 import torch
 import transformers
 from PIL import Image
@@ -21,6 +20,7 @@ from sparkinfer import (
     translation_udf,
 )
 from tests.helpers import assert_same_entities, assert_same_labels, collected, pipeline
+from tests.recordings import encoded
 from tests.test_embedding import saved
 from tests.test_generation import causal, continuations
 from tests.test_saving import TEXTS, results
@@ -85,8 +85,7 @@ def test_audio_is_decoded_and_resampled(tmp_path):
     transformers.Wav2Vec2FeatureExtractor().save_pretrained(tmp_path)
     tones, files = [np.sin(np.arange(rate // 2) * 2000 / rate).astype("f") / 2 for rate in (16000, 44100)], []
     for tone in tones:
-        soundfile.write(file := io.BytesIO(), np.stack([tone, tone], 1), len(tone) * 2, "FLOAT", format="WAV")
-        files.append(file.getvalue())
+        files.append(encoded(np.stack([tone, tone], 1), len(tone) * 2, layout="stereo"))
     same_rate, resampled, bad = results(pipeline_udf("audio-classification", tmp_path, on_error="null"), [*files, b"?"])
     expected = pipeline("audio-classification", tmp_path)(tones[0])
     assert_same_labels(same_rate, expected)

@@ -1,8 +1,6 @@
 """Any transformers pipeline, on text, images or audio."""
 
-import io
 import re
-import wave
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
@@ -10,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from sparkinfer.audio import wav_file
 from sparkinfer.errors import OptionError, RowError
 from sparkinfer.images import BLACK_IMAGE
 from sparkinfer.models.outputs import Output
@@ -91,7 +90,7 @@ class Pipeline(Task[_Excerpts]):
         if self.spec.medium == "text":
             masked = self.spec.pipeline == "fill-mask"
             return [[f"a {self.spec.tokenizer.mask_token}" if masked else "a"]]
-        return [[BLACK_IMAGE if self.spec.medium == "image" else _silence()]]
+        return [[BLACK_IMAGE if self.spec.medium == "image" else wav_file(np.zeros(16_000))]]
 
     def encode(self, columns: Columns) -> Encoded[_Excerpts]:
         values, owners, excerpts = [], [], []
@@ -174,11 +173,3 @@ def _shape(value: Any) -> str:
     if isinstance(value, dict):
         return f"struct<{', '.join(f'{name} {_shape(item)}' for name, item in value.items())}>"
     return f"array<{_shape(value[0]) if value else ''}>" if isinstance(value, list) else type(value).__name__
-
-
-def _silence() -> bytes:
-    file = io.BytesIO()
-    with wave.open(file, "wb") as sound:
-        sound.setparams((1, 2, 16000, 0, "NONE", ""))
-        sound.writeframes(bytes(32000))
-    return file.getvalue()

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from sparkinfer.audio import read_audio
 from sparkinfer.backends.base import OVERFLOWED, BatchLimits, Request, Setup
 from sparkinfer.backends.packed.layers.arithmetic import Arithmetic
 from sparkinfer.backends.packed.layers.torch_model import TorchModel
 from sparkinfer.backends.transformers.half_precision import probe_outputs, watching_for_overflows
 from sparkinfer.backends.transformers.products import folder_to_load, use_fast_products
-from sparkinfer.errors import DeviceError, RowError
+from sparkinfer.errors import RowError
 from sparkinfer.images import for_transformers, read_image
 from sparkinfer.models.loading import load_pipeline, quiet
 from sparkinfer.sequences import Array, Items
 
-MOST_AUDIO_SECONDS = 4 * 3600
 _BATCHED = ("fill-mask", "image-classification", "image-feature-extraction")
 """Other pipelines pad in ways that can change a row's answer."""
 
@@ -83,21 +83,8 @@ class TransformersPipeline(TorchModel[Items]):
             )
             raise RowError(f"The pipeline raised {type(error).__name__}. {'' if quotes else message}") from None
 
-    def _read_audio(self, content: bytes) -> Any:
-        try:
-            import soundfile
-            import soxr
-        except ImportError as error:
-            raise DeviceError("Audio needs soundfile and soxr. Install sparkinfer's `media` extra.") from error
-        try:
-            with soundfile.SoundFile(io.BytesIO(content)) as file:
-                if file.frames > MOST_AUDIO_SECONDS * file.samplerate:
-                    raise RowError(f"The recording is longer than the limit of {MOST_AUDIO_SECONDS // 3600} hours.")
-                samples, rate = file.read(dtype="float32", always_2d=True).mean(axis=1), file.samplerate
-        except soundfile.SoundFileError:
-            raise RowError("The bytes are not WAV, FLAC, Ogg or MP3 audio.") from None
-        wanted = self._pipeline.feature_extractor.sampling_rate
-        return samples if rate == wanted else soxr.resample(samples, rate, wanted)
+    def _read_audio(self, content: bytes) -> Array:
+        return read_audio(content, self._pipeline.feature_extractor.sampling_rate)
 
 
 def _read_image(content: bytes) -> Any:

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from sparkinfer.engines import build_engine, export_onnx
     from sparkinfer.spark.entities import redact, show_entities
     from sparkinfer.spark.scheduling import rebalance, with_inference
+    from sparkinfer.udfs.each import each
     from sparkinfer.udfs.encoders import (
         chunk_udf,
         classification_udf,
@@ -29,6 +30,7 @@ _MODULES = {
     "engines": ("build_engine", "export_onnx"),
     "spark.entities": ("redact", "show_entities"),
     "spark.scheduling": ("rebalance", "with_inference"),
+    "udfs.each": ("each",),
     "udfs.encoders": (
         "chunk_udf",
         "classification_udf",
@@ -55,6 +57,7 @@ __all__ = [
     "build_engine",
     "chunk_udf",
     "classification_udf",
+    "each",
     "embedding_udf",
     "export_onnx",
     "generation_udf",

@@ -27,3 +27,6 @@ class EngineInputError(EngineError):
 
 class RowError(SparkInferError, ValueError):
     """One row cannot be processed. The message never holds the row's text."""
+
+    position: int | None = None
+    """The row's place in the batch that the runner was given."""

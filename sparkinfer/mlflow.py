@@ -2,6 +2,8 @@
 
 import inspect
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -19,12 +21,13 @@ from sparkinfer.models.filesystem import node_folder
 from sparkinfer.models.registry import LOADER
 from sparkinfer.options import OnError
 from sparkinfer.runner import saving
+from sparkinfer.runner.elements import array_type
 from sparkinfer.runner.job import Job
 from sparkinfer.runner.rows import result_type
 from sparkinfer.runner.runner import Runner
 from sparkinfer.spark.delivery import PACKAGE
 from sparkinfer.spark.devices import task_placement
-from sparkinfer.spark.model_udf import job_of
+from sparkinfer.spark.model_udf import batch_results, job_of
 from sparkinfer.spark.udf import ModelUdf
 
 _RESULT = "result"
@@ -57,6 +60,8 @@ def log_model(udf: ModelUdf, name: str, *, pairs: bool = False, **keywords: Any)
         keywords: For `mlflow.pyfunc.log_model`, such as `registered_model_name`.
     """
     job = job_of(udf)
+    if pairs and job.array_depth:
+        raise OptionError("each(udf) takes one column of arrays. Leave pairs out.")
     needed = (
         _REQUIREMENTS
         + list(BACKENDS[job.backend].requirements if job.backend else ())
@@ -84,14 +89,26 @@ class _Model:
         runner = Runner(self._job, task_placement(self._job.device))
         names = [name for name in runner.task.signatures[-1] if name in model_input]
         columns = [model_input[name].astype(object).where(model_input[name].notna(), None).tolist() for name in names]
-        results = runner.run(*columns)
+        if self._job.array_depth:
+            results = pa.concat_arrays(list(batch_results(runner, [pa.array(columns[0], from_pandas=True)], ())))
+        else:
+            results = runner.run(*columns)
         values = results.to_pylist()
         if TaskContext.get():
-            for row, inputs in enumerate(zip(*columns, strict=True)):
-                if None not in inputs:
-                    values[row] = _with_failure_shown(values[row], runner.task.result_type, self._job.options.on_error)
+            show = partial(_with_failure_shown, kind=runner.task.result_type, on_error=self._job.options.on_error)
+            rows = zip(values, *columns, strict=True)
+            values = [_where_given(show, self._job.array_depth, *row) for row in rows]
             values = [_without_null_arrays(value, results.type) for value in values]
         return pd.DataFrame({_RESULT: pd.Series(values, model_input.index, dtype=object)})
+
+
+def _where_given(change: Callable[[Any], Any], depth: int, result: Any, *inputs: Any) -> Any:
+    """`result`, changed wherever its inputs are not null, within this many levels of arrays."""
+    if any(value is None for value in inputs):
+        return result
+    if not depth:
+        return change(result)
+    return [_where_given(change, depth - 1, *element) for element in zip(result, *inputs, strict=True)]
 
 
 def _with_failure_shown(value: Any, kind: pa.DataType, on_error: OnError) -> Any:
@@ -106,7 +123,7 @@ def _without_null_arrays(value: Any, kind: pa.DataType) -> Any:
     if pa.types.is_struct(kind):
         return {field.name: _without_null_arrays((value or {}).get(field.name), field.type) for field in kind}
     if pa.types.is_list(kind) and pa.types.is_nested(kind.value_type):
-        return [_without_null_arrays(None, kind.value_type) if item is None else item for item in value or []]
+        return [_without_null_arrays(item, kind.value_type) for item in value or []]
     return value
 
 
@@ -117,11 +134,13 @@ def _load_pyfunc(data_path: str) -> _Model:
 
 def _signature(job: Job, pairs: bool) -> ModelSignature:
     task = job.task()
-    kind = task.reads
+    # MLflow would refuse a null array, spell a null element "None", and strip the zeros from the end of a file.
+    kind = types.AnyType() if job.array_depth else task.reads
+    result = array_type(result_type(task, job.options.on_error), job.array_depth)
     # No column is optional: `spark_udf` would fill a missing one with nulls, which make every result null.
     inputs = [types.ColSpec(kind, name) for name in task.signatures[-1 if pairs else 0]]
     # Only within a struct does `spark_udf` keep a result as it is.
-    output = types.ColSpec(_mlflow_type(pa.struct([(_RESULT, result_type(task, job.options.on_error))])), "output")
+    output = types.ColSpec(_mlflow_type(pa.struct([(_RESULT, result)])), "output")
     return ModelSignature(types.Schema(list(inputs)), types.Schema([output]))
 
 

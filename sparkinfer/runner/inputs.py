@@ -12,6 +12,8 @@ from sparkinfer.errors import OptionError
 from sparkinfer.sequences import Array
 from sparkinfer.tasks.base import Columns, Task, has_content
 
+FIRST_COLUMN = "<the first column passed>"
+"""How advice names the input, whose own name the runner does not know."""
 MOST_CHARACTERS = 10_000_000
 MOST_BYTES = 500_000_000
 _CHARACTERS_A_FILE = 4096
@@ -88,7 +90,7 @@ class _TextInputs(Inputs):
         first = self._columns[0][row]
         digest = hashlib.sha256(first.encode(errors="replace") if isinstance(first, str) else first).hexdigest()
         return (
-            f"To find the row, filter on sha2(<the first column passed>, 256) LIKE '{digest[:16]}%'. "
+            f"To find the row, filter on sha2({FIRST_COLUMN}, 256) LIKE '{digest[:16]}%'. "
             "To go on without it, pass on_error='null' or 'report'."
         )
 

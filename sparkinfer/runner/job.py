@@ -47,6 +47,8 @@ class Job:
     """The one that workers with a GPU try first, if another."""
     version: str | None = None
     """That of the source's files."""
+    array_depth: int = 0
+    """How many levels of arrays hold the task's inputs and its results: one for each `each`."""
 
     def task(self) -> Task[Any]:
         prepared = self.files.get("model")
@@ -65,6 +67,7 @@ class Job:
         return 0 if needs_gpu and self.options.device == "auto" else self.options.device
 
     def info(self) -> dict[str, Any]:
+        arguments = {} if self.task_type is TensorTask else self.arguments  # Its one argument is an Arrow type.
         return {
             "task": self.task_type.name,
             "model": self.source,
@@ -72,7 +75,8 @@ class Job:
             "backend": self.backend,
             "backend_on_gpu": self.backend_on_gpu or self.backend,
             "backend_reason": self.backend_reason,
-            "options": {**self.arguments, **asdict(self.options)},
+            "options": {**arguments, **asdict(self.options)},
+            **({"array_depth": self.array_depth} if self.array_depth else {}),
         }
 
 

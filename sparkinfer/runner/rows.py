@@ -56,7 +56,9 @@ class Rows:
 
     def fail(self, row: int, cause: str) -> None:
         if self._on_error == "raise":
-            raise RowError(f"{cause} {self.inputs.advice(row)}") from None
+            error = RowError(f"{cause} {self.inputs.advice(row)}")
+            error.position = int(np.argmax(self.inputs.distinct_of == row))
+            raise error from None
         self._result_of[row], self._cut[row] = _NULL, False
         self.errors[row] = cause
 

@@ -1,13 +1,14 @@
 """A job as a folder that opens on another machine, with an empty cache, and in any later release."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from sparkinfer.backends.compiled import USER_FILE
 from sparkinfer.backends.onnx.encoder import MODEL_FILE
 from sparkinfer.backends.onnx.prepare import ENGINE_FILE
-from sparkinfer.errors import ModelError
+from sparkinfer.errors import ModelError, OptionError
 from sparkinfer.models.manifest import copy_sealed
 from sparkinfer.models.registry import JOB_FILE, SAVED_MODEL
 from sparkinfer.options import CommonOptions
@@ -17,8 +18,14 @@ from sparkinfer.tasks.catalogue import BY_NAME
 FORMAT = 1
 
 
+def check_savable(job: Job) -> None:
+    if job.task_type.name not in BY_NAME:
+        raise OptionError(f"A {job.task_type.name}_udf cannot be saved, or be a stage. Call it with with_inference.")
+
+
 def save(job: Job, folder: Path, always_weights: bool) -> None:
     """A Hub model is saved as its name and commit, unless `always_weights`. Any other brings its weights."""
+    check_savable(job)
     saved = {"format": FORMAT, **job.info()}
     del saved["backend"], saved["backend_on_gpu"], saved["backend_reason"]  # The next machine chooses again.
     folder.mkdir(parents=True, exist_ok=True)
@@ -38,6 +45,10 @@ def load(folder: Path, cache_dir: Path | None = None) -> Job:
         raise ModelError(
             f"This model was saved in format {saved['format']}, by a later sparkinfer. Upgrade to open it."
         )
+    return replace(_plan(saved, folder, cache_dir), array_depth=saved.get("array_depth", 0))
+
+
+def _plan(saved: dict[str, Any], folder: Path, cache_dir: Path | None) -> Job:
     given: dict[str, Any] = saved["options"]
     keywords = {name: given.pop(name) for name in list(given) if name in CommonOptions.__annotations__}
     keywords["cache_dir"] = cache_dir

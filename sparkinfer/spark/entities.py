@@ -34,6 +34,8 @@ def redact(text: Column | str, entities: Column | str, labels: Sequence[str] | s
     wanted = None if labels is None else parse_labels(labels)
     if call := call_of(entities):
         task = job_of(call.udf).task()
+        if job_of(call.udf).array_depth:
+            raise OptionError("redact takes one text's entities. For an array of texts, use each(redaction_udf(...)).")
         if not isinstance(task, Ner):
             raise OptionError(f"redact takes the result of ner_udf, not that of {task.name}_udf.")
         refuse_unknown(wanted or [], task.groups[~task.ignored])

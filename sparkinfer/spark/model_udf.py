@@ -1,6 +1,6 @@
 """A job as a Spark UDF: what the driver checks at a call, and what a worker does with its task."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,26 +9,36 @@ import pyarrow as pa
 from pyspark.sql import Column, functions
 
 from sparkinfer.errors import OptionError
+from sparkinfer.logs import warn_once
 from sparkinfer.runner.counters import Counters
+from sparkinfer.runner.elements import Elementwise, array_type
 from sparkinfer.runner.job import Job
 from sparkinfer.runner.rows import result_type
 from sparkinfer.runner.runner import Runner, check_columns
 from sparkinfer.spark.devices import task_placement
 from sparkinfer.spark.driver_channel import DriverChannel
-from sparkinfer.spark.udf import ARROW_UDF, Batches, ModelUdf, wrap
+from sparkinfer.spark.udf import ARROW_UDF, Batches, ModelUdf, Prepare, wrap
 
 _STRINGS, _BINARIES = (pa.string(), pa.large_string()), (pa.binary(), pa.large_binary())
 
 
-def as_udf(job: Job) -> ModelUdf:
-    task, channel = job.task(), DriverChannel(job.files)
+def as_udf(job: Job, channel: DriverChannel | None = None, null_warning: str | None = None) -> ModelUdf:
+    """UDFs that share a `channel` share their counts. A worker logs `null_warning` if it gives a null result."""
+    task, channel = job.task(), channel or DriverChannel(job.files)
 
     def prepare(columns: list[Column], names: list[str]) -> list[Column]:
         check_columns(task, len(columns))
-        return columns if ARROW_UDF or task.reads == "binary" else list(map(_as_bytes, columns, names))
+        return columns if ARROW_UDF or task.reads != "string" else list(map(_as_bytes, columns, names))
 
-    kind, compute = result_type(task, job.options.on_error), partial(run_job, job, channel)
-    return wrap(task.name, kind, compute, prepare, model_info=job.info(), channel=channel, job=job)
+    return wrap(
+        task.name,
+        array_type(result_type(task, job.options.on_error), job.array_depth),
+        partial(_run_job, job, channel, null_warning),
+        partial(_prepare_elements, prepare, job.array_depth) if job.array_depth else prepare,
+        model_info=job.info(),
+        channel=channel,
+        job=job,
+    )
 
 
 def job_of(udf: ModelUdf) -> Job:
@@ -36,6 +46,25 @@ def job_of(udf: ModelUdf) -> Job:
     if not isinstance(job, Job):
         raise OptionError("Pass the UDF that one of sparkinfer's model factories returned, before calling it.")
     return job
+
+
+def _prepare_elements(prepare: Prepare, depth: int, columns: list[Column], names: list[str]) -> list[Column]:
+    """Does to each element what `prepare` does to a column."""
+    _check_one_column(len(columns))
+    if prepare(columns, names) is columns:
+        return columns
+
+    def prepared(column: Column, depth: int) -> Column:
+        if not depth:
+            return prepare([column], [f"{names[0]}[]"])[0]
+        return functions.transform(column, lambda element: prepared(element, depth - 1))
+
+    return [prepared(columns[0], depth)]
+
+
+def _check_one_column(count: int) -> None:
+    if count != 1:
+        raise OptionError(f"each(udf) takes one column of arrays, but was given {count}.")
 
 
 def _as_bytes(column: Column, name: str) -> Column:
@@ -48,25 +77,44 @@ def _as_bytes(column: Column, name: str) -> Column:
 
 
 def _wrong_type(name: str, found: object, wanted: str) -> str:
-    fix = "Cast it, or pass another column."
+    fix = "Cast it, or pass another column. An array needs each(udf), and a struct a field, as in 'chunks.text'."
     if wanted == "binary":
         fix = "Read the files with spark.read.format('binaryFile'), and pass its column `content`."
     return f"The column `{name}` is {found}, and this model reads {wanted}. {fix}"
 
 
-def run_job(job: Job, channel: DriverChannel, batches: Batches, names: Sequence[str]) -> Iterator[pa.Array]:
+def _run_job(
+    job: Job, channel: DriverChannel, null_warning: str | None, batches: Batches, names: Sequence[str]
+) -> Iterator[pa.Array]:
     """One Spark task, on a worker."""
     runner = Runner(replace(job, files=channel.open()), task_placement(job.device))
-    reads = runner.task.reads
     for batch in batches:
-        if reads == "array":
-            results = runner.run(*batch)
-        else:
-            _check_types(batch, names, reads)
-            results = runner.run(*(_values(column, reads == "binary") for column in batch))
-        channel.add(runner.counters)
-        runner.counters = Counters()
-        yield results
+        for results in batch_results(runner, batch, names):
+            channel.add(runner.counters)
+            runner.counters = Counters()
+            if null_warning and results.null_count:
+                warn_once(null_warning, null_warning)
+            yield results
+
+
+def batch_results(runner: Runner, batch: Sequence[pa.Array], names: Sequence[str]) -> Iterable[pa.Array]:
+    """Spark takes a batch's results in any number of parts."""
+    if not runner.job.array_depth:
+        return [_run_batch(runner, batch, names)]
+    _check_one_column(len(batch))
+    elements = Elementwise(
+        lambda values: _run_batch(runner, [values], [f"{name}[]" for name in names]),
+        result_type(runner.task, runner.job.options.on_error),
+    )
+    return elements.results(batch[0], runner.job.array_depth)
+
+
+def _run_batch(runner: Runner, batch: Sequence[pa.Array], names: Sequence[str]) -> pa.Array:
+    reads = runner.task.reads
+    if reads == "array":
+        return runner.run(*batch)
+    _check_types(batch, names, reads)
+    return runner.run(*(_values(column, reads == "binary") for column in batch))
 
 
 def _check_types(columns: Sequence[pa.Array], names: Sequence[str], wanted: str) -> None:

@@ -17,6 +17,8 @@ from sparkinfer.spark.driver_channel import DriverChannel
 Batches = Iterator[Sequence[pa.Array]]
 Compute = Callable[[Batches, Sequence[str]], Iterator[pa.Array]]
 """Takes a task's batches, and the columns' names: none, where the UDF was called from SQL."""
+Prepare = Callable[[list[Column], list[str]], list[Column]]
+"""Checks the columns of a call on the driver, given their names, and returns those to send."""
 
 # Where Spark has Arrow UDFs, vectors and entity lists need not become Python objects.
 ARROW_UDF = getattr(functions, "arrow_udf", None)
@@ -46,11 +48,9 @@ def wrap(
     name: str,
     result_type: pa.DataType,
     compute: Compute,
-    prepare: Callable[[list[Column], list[str]], list[Column]],
+    prepare: Prepare,
     **attributes: Any,
 ) -> ModelUdf:
-    """`prepare` checks the columns of a call on the driver, and gives those to send."""
-
     def make(names: Sequence[str]) -> Any:
         # Spark reads the kind of a UDF from its type hints. Either kind takes any number of columns.
         def through_arrow(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
@@ -112,5 +112,9 @@ def _to_pandas(results: pa.Array) -> Any:
 
 def _to_series(values: pa.Array) -> Any:
     # pandas would turn integers into floats wherever there is a null.
-    plain = "struct" not in str(values.type) and not pa.types.is_integer(values.type)
+    innermost = values
+    while pa.types.is_list(innermost.type):
+        innermost = innermost.flatten()
+    loses_integers = pa.types.is_integer(innermost.type) and innermost.null_count
+    plain = "struct" not in str(values.type) and not loses_integers
     return values.to_pandas() if plain else pd.Series(values.to_pylist(), dtype=object)

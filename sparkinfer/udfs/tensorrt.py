@@ -2,7 +2,6 @@
 
 import os
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -15,9 +14,8 @@ from sparkinfer.errors import DeviceError, OptionError
 from sparkinfer.models.cache import Cache
 from sparkinfer.options import Options, check_value
 from sparkinfer.runner.job import plan_engine
-from sparkinfer.spark.driver_channel import DriverChannel
-from sparkinfer.spark.model_udf import run_job
-from sparkinfer.spark.udf import ModelUdf, arrow_type, wrap
+from sparkinfer.spark.model_udf import as_udf
+from sparkinfer.spark.udf import ModelUdf, arrow_type
 from sparkinfer.tasks.tensors import output_type
 
 
@@ -42,11 +40,7 @@ def tensorrt_udf(
         raise OptionError(f"{engine} is an ONNX file. Make an engine of it with build_engine.")
     entry = user_engine(engine, Cache(cache_dir))
     kind = _read_result_type(entry.local() / ENGINE_FILE) if schema is None else arrow_type(schema)
-    job = plan_engine(str(engine), entry, kind, Options(batch_size=batch_size, on_error=on_error))
-    channel = DriverChannel(job.files)
-    info = job.info() | {"options": {"batch_size": batch_size, "on_error": on_error}}
-    compute = partial(run_job, job, channel)
-    return wrap("tensorrt", kind, compute, lambda columns, _: columns, model_info=info, channel=channel)
+    return as_udf(plan_engine(str(engine), entry, kind, Options(batch_size=batch_size, on_error=on_error)))
 
 
 def _read_result_type(file: Path) -> pa.DataType:

@@ -169,6 +169,7 @@ def test_spark_connect_gives_the_same_results(spark, encoder, tmp_path):
     found, expected = json.loads(done.stdout), run(Classification, model, ["Good.", "Who wrote the letter?"])
     for name in ("select", "sql", "with_inference"):
         assert_same_labels(found[name], expected)
+    assert_same_labels(found["each"], expected[:1])
     assert (found["partitions"], found["engine_type"]) == (12, "struct<a:int>")
     assert found["masked"][:2] == [*run(Redaction, tagger, ["Köln: a@b.io"]), "Köln: [EMAIL]"]
     assert "[" in found["masked"][2]

@@ -16,8 +16,8 @@ from sparkinfer.backends.onnx.prepare import ENGINE_FILE, is_onnx
 from sparkinfer.backends.tensorrt import encoder as tensorrt
 from sparkinfer.backends.tensorrt.backend import TensorRT
 from sparkinfer.backends.tensorrt.cuda import Gpu
-from sparkinfer.backends.tensorrt.profiles import ShapeRange
-from sparkinfer.backends.tensorrt.text_profiles import text_profiles
+from sparkinfer.backends.tensorrt.default_profiles import default_profiles
+from sparkinfer.backends.tensorrt.profiles import Profile, ShapeRange
 from sparkinfer.errors import DeviceError, EngineError, OptionError
 from sparkinfer.logs import log
 from sparkinfer.models.filesystem import as_path, node_folder
@@ -39,7 +39,7 @@ def build_engine(
     Args:
         model: A model, as the factories take it, or an ONNX file.
         path: Where to write the engine. An engine that is there is replaced, and any other file is refused.
-        shapes: For each input, its smallest, usual and largest shape. The default suits batches of text.
+        shapes: For each input, its smallest, usual and largest shape. The default suits batches of text, or of images.
         options: `precision`, `max_length` and `device` shape the engine. The others find the model.
     """
     check_keywords(options, CommonOptions)
@@ -56,10 +56,12 @@ def build_engine(
         job = plan_own_task(model, {**options, "backend": "tensorrt"})
         setup = TensorRT.with_precision(job.setup(job.task(), Placement(gpu)))
         source, window = setup.files["onnx"] / MODEL_FILE, job.task().window
+    profiles: list[Profile] | None
     profiles = [{name: ShapeRange(*map(tuple, bounds)) for name, bounds in shapes.items()}] if shapes else None
+    profiles = profiles or default_profiles(source, window, setup.model.spec if setup else None)
     with tempfile.TemporaryDirectory(dir=node_folder()) as folder:
         built = Path(folder, ENGINE_FILE)
-        built.write_bytes(tensorrt.build_for(gpu, source, profiles or text_profiles(source, window)))
+        built.write_bytes(tensorrt.build_for(gpu, source, profiles))
         if setup and _has_gpu(gpu):
             tensorrt.check_engine(setup, built)
         install(built, as_path(path))

@@ -50,6 +50,16 @@ class Tensors:
             lengths[indices] = sum(values[0].size for values in stack.values())
         return cls(stacks, groups, places, lengths)
 
+    @classmethod
+    def of_rows(cls, rows: Sequence[Arrays]) -> "Tensors":
+        """Each input's tensors have no batch axis."""
+        by_shape: dict[tuple[Shape, ...], list[int]] = {}
+        for index, row in enumerate(rows):
+            by_shape.setdefault(tuple(values.shape for values in row.values()), []).append(index)
+        members = list(by_shape.values())
+        stacks = [{name: np.stack([rows[i][name] for i in group]) for name in rows[group[0]]} for group in members]
+        return cls.of(stacks, list(map(np.array, members)))
+
     def __len__(self) -> int:
         return len(self.groups)
 

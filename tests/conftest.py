@@ -3,6 +3,7 @@ import os
 import sys
 from contextlib import chdir
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
@@ -76,15 +77,13 @@ def hub():
     )
 
 
-def _maker(name, tmp_path_factory):
-    from tests import tiny
-
-    made = {}
+def _maker(name, tmp_path_factory, module="tests.tiny"):
+    write, made = getattr(import_module(module), name), {}
 
     def make(*arguments, **keywords):
         key = repr((arguments, keywords))
         if key not in made:
-            made[key] = getattr(tiny, name)(tmp_path_factory.mktemp(arguments[0]), *arguments, **keywords)
+            made[key] = write(tmp_path_factory.mktemp(arguments[0]), *arguments, **keywords)
         return made[key]
 
     return make
@@ -98,6 +97,11 @@ def encoder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def translator(tmp_path_factory):
     return _maker("translator", tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    return _maker("vision_model", tmp_path_factory, "tests.pictures")
 
 
 @pytest.fixture(scope="session")

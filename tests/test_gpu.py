@@ -382,5 +382,5 @@ def test_onnx_runtime_agrees_with_the_cpu(encoder, monkeypatch, simulated):
     if "CUDAExecutionProvider" not in pytest.importorskip("onnxruntime").get_available_providers():
         pytest.skip("needs onnxruntime-gpu")
     assert_agrees("sequence", encoder("bert", "sequence"), {"backend": "onnx"}, tolerance=1e-4)
-    provider = backend()._session.get_provider_options()["CUDAExecutionProvider"]
+    provider = backend()._graph._session.get_provider_options()["CUDAExecutionProvider"]
     assert (provider["device_id"], provider["use_tf32"]) == ("0", "0")

@@ -29,7 +29,7 @@ _ROLES = {
     "token_type_ids": "token_type_ids",
     "segment_ids": "token_type_ids",
 }
-_USER_TOLERANCE = 0.1
+USER_TOLERANCE = 0.1
 """Wide enough for a graph that the user has quantized."""
 _LONGEST_SAMPLE = 128
 """Profiles that take more tokens than this share one sample, and one run of the source model."""
@@ -101,7 +101,7 @@ class CompiledEncoder(LoadedModel[Sequences]):
             readers = self._readers(self.submit(feeds, profile)())
         distances = [probe.distance(collect(reader), expected) for reader in readers]
         nearest = min(distances, default=float("inf"))
-        if nearest > probe.TOLERANCES.get(self.precision, _USER_TOLERANCE):
+        if nearest > probe.TOLERANCES.get(self.precision, USER_TOLERANCE):
             raise self._mismatch(profile, nearest)
         self._read, self._knows_output = readers[distances.index(nearest)], True
 

@@ -27,7 +27,7 @@ class Pooler(nn.Module):
         pooling = model.spec.pooling
         assert pooling is not None
         self.modes = pooling.modes
-        weights = load_file(model.folder / DENSE_FILE) if pooling.steps else {}
+        weights = load_file(model.folder / DENSE_FILE) if set(pooling.steps) - {"normalize"} else {}
         self.finish = nn.Sequential()
         for i, step in enumerate(pooling.steps):
             if step == "normalize":

@@ -5,17 +5,17 @@ from dataclasses import replace
 import numpy as np
 
 from sparkinfer.backends.base import Backend, Placement, Request, Setup, Unsupported
-from sparkinfer.backends.packed.architectures import describe
+from sparkinfer.backends.packed.architectures import check_architecture
 from sparkinfer.backends.packed.backend import Packed
 from sparkinfer.backends.transformers.backend import Transformers
-from sparkinfer.sequences import Array, Sequences
+from sparkinfer.sequences import Array, Batch
 
 
 def exact_backend(setup: Setup) -> tuple[Backend, Setup]:
     """The backend, and its setup, that runs the source model exactly and needs no GPU."""
     backend: Backend = Packed()
     try:
-        describe(setup.model.spec)
+        check_architecture(setup.model.spec)
     except Unsupported:
         backend = Transformers()
     return backend, replace(
@@ -23,7 +23,7 @@ def exact_backend(setup: Setup) -> tuple[Backend, Setup]:
     )
 
 
-def reference_outputs(setup: Setup, batch: Sequences, request: Request) -> Array:
+def reference_outputs(setup: Setup, batch: Batch, request: Request) -> Array:
     backend, setup = exact_backend(setup)
     model = backend.load(setup)
     return np.concatenate([model.start(batch.take(np.array([row])), request)() for row in range(len(batch))])

@@ -24,7 +24,7 @@ from sparkinfer.errors import ModelError, OptionError
 from sparkinfer.models.filesystem import as_path, is_local_disk, node_folder
 from sparkinfer.models.manifest import MANIFEST, copy_sealed, is_whole, own_files, seal
 
-LAYOUT = 5
+LAYOUT = 6
 """Part of every entry's key. Raise it when what is prepared changes."""
 
 _KEY = re.compile(r".*-[0-9a-f]{16}(-archive)?")

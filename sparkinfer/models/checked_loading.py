@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from sparkinfer.errors import ModelError
+from sparkinfer.images import require_pillow
 from sparkinfer.models import adapters, loading, newer_files, sentence_modules, token_scoring
 from sparkinfer.models.json_files import read_json
 from sparkinfer.models.outputs import Output
@@ -84,8 +85,9 @@ def _load(name: str, root: Path, folder: Path, output: Output | None, pipeline: 
     if pipeline:
         loaded = _load_pipeline(pipeline, folder, trust, overrides)
     else:
-        tokenizer = _load_tokenizer(name, folder, trust)
-        if output is Output.SEQUENCE_LOGITS and not (adapter and adapter.label_count):
+        medium = loading.medium_of(config, output)
+        tokenizer, others = _load_preprocessors(name, folder, config, output, trust)
+        if medium == "text" and output is Output.SEQUENCE_LOGITS and not (adapter and adapter.label_count):
             scored_tokens = token_scoring.scored_tokens(root, config, tokenizer)
         if adapter:
             adapter.check_task(output)
@@ -95,7 +97,7 @@ def _load(name: str, root: Path, folder: Path, output: Output | None, pipeline: 
         dtype = "auto" if output is Output.GENERATED_TOKENS else torch.float32
         loaded_as = Output.GENERATED_TOKENS if scored_tokens else output
         network, missing = _with_missing(partial(loading.load_network, folder, loaded_as, trust, dtype, **overrides))
-        loaded = Loaded(network.config, network, tokenizer, missing=missing)
+        loaded = Loaded(network.config, network, tokenizer, others, missing)
 
     if adapter:
         loaded.network = adapter.merge_into(loaded.network)
@@ -106,6 +108,25 @@ def _load(name: str, root: Path, folder: Path, output: Output | None, pipeline: 
     return loaded
 
 
+def _load_preprocessors(name: str, folder: Path, config: Any, output: Output, trust: bool) -> tuple[Any, list[Any]]:
+    """The tokenizer, and the processor of images or sound, as far as the model has them."""
+    medium = loading.medium_of(config, output)
+    if medium == "text":
+        return _load_tokenizer(name, folder, trust), []
+    if medium == "image":
+        require_pillow()
+    elif output is Output.VECTOR:
+        raise ModelError(f"{name} reads audio, which embedding_udf does not take. Run it with pipeline_udf.")
+    if not any(folder.glob("*processor_config.json")):
+        raise ModelError(
+            f"{name} reads {medium} files, and has no preprocessor_config.json. Save its processor in the same "
+            "folder, or pass that object as tokenizer=."
+        )
+    has_tokenizer = loading.has_two_towers(config) and any(folder.glob("tokenizer*"))
+    tokenizer = _load_tokenizer(name, folder, trust) if has_tokenizer else None
+    return tokenizer, [loading.load_preprocessor(folder, medium, trust)]
+
+
 def _load_tokenizer(name: str, folder: Path, trust: bool) -> Any:
     try:
         return loading.load_auto_tokenizer(folder, trust)
@@ -114,7 +135,7 @@ def _load_tokenizer(name: str, folder: Path, trust: bool) -> Any:
             raise
         if (folder / "preprocessor_config.json").exists():
             raise ModelError(
-                f"{name} reads images or audio, and has no tokenizer. Run it with pipeline_udf."
+                f"{name} reads images or audio, and has no tokenizer. Run it with classification_udf or pipeline_udf."
             ) from error
         raise loading.no_tokenizer(name) from error
 

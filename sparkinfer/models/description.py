@@ -12,6 +12,7 @@ import torch
 from sparkinfer.models import loading, sentence_modules
 from sparkinfer.models.chat import pair_chat, render_chat
 from sparkinfer.models.checked_loading import Loaded
+from sparkinfer.models.media import with_media
 from sparkinfer.models.outputs import Output
 from sparkinfer.models.sample_logits import sample_logits
 from sparkinfer.models.spec import Chat, Medium, ModelSpec
@@ -32,12 +33,14 @@ def describe(
     name: str, loaded: Loaded, output: Output | None, pipeline: str | None, root: Path, target: Path
 ) -> ModelSpec:
     """Also writes to `target` what the spec refers to: a text's tokenizer, and any dense layers."""
-    medium = _medium(pipeline, loaded.network) if pipeline else "text"
+    medium = _medium(pipeline, loaded.network) if pipeline else loading.medium_of(loaded.config, output)
     spec = ModelSpec(
         output, _settings(loaded.config), _DEFAULT_WINDOW, None, pipeline, medium, loaded.pipeline_parameters
     )
     if medium != "text":
-        return spec
+        return (
+            spec if pipeline else _with_text_tower(with_media(name, spec, loaded, root, target), loaded, root, target)
+        )
     if loaded.tokenizer is None or loading.is_empty(loaded.tokenizer):
         raise loading.no_tokenizer(name)
     spec = replace(spec, max_positions=_max_positions(loaded.config, loaded.network))
@@ -49,6 +52,18 @@ def _medium(task: str, network: Any) -> Medium:
     reads = task.partition("-to-")[0]
     named = (medium for medium, words in _MEDIA_IN_TASKS.items() if re.search(words, reads))
     return next(named, _MEDIA_OF_INPUTS.get(str(network.main_input_name), "text"))
+
+
+def _with_text_tower(spec: ModelSpec, loaded: Loaded, root: Path, target: Path) -> ModelSpec:
+    if loaded.tokenizer is None or loading.is_empty(loaded.tokenizer):
+        return spec
+    config = loaded.config.text_config
+    positions = _max_positions(config, None)
+    tower = ModelSpec(Output.VECTOR, _settings(config), _DEFAULT_WINDOW, positions, pooling=spec.pooling)
+    tower = _with_tokenizer(tower, loaded.tokenizer, root, target)
+    if tower.pads_to_window:  # The configuration's padding token may not be the one that it was trained with.
+        tower = replace(tower, pad_id=loaded.tokenizer.pad_token_id)
+    return replace(spec, text_tower=tower)
 
 
 def _with_tokenizer(spec: ModelSpec, tokenizer: Any, root: Path, target: Path) -> ModelSpec:

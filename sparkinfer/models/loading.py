@@ -9,10 +9,12 @@ from typing import Any
 
 import transformers
 from packaging.version import Version
+from transformers.models.auto import modeling_auto
 
 from sparkinfer.errors import ModelError
 from sparkinfer.models.json_files import read_json
 from sparkinfer.models.outputs import Output
+from sparkinfer.models.spec import Medium
 
 _DTYPE = "dtype" if Version(transformers.__version__) >= Version("4.56") else "torch_dtype"
 PREPROCESSORS = ("tokenizer", "image_processor", "feature_extractor", "processor")
@@ -47,6 +49,38 @@ def load_config(folder: Path, trust_remote_code: bool) -> Any:
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
+def has_two_towers(config: Any) -> bool:
+    """Whether it embeds images and texts alike, as CLIP does."""
+    known = {*modeling_auto.MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING_NAMES, "vision-text-dual-encoder"}
+    return config.model_type in known and not _classifies_images(config)
+
+
+def medium_of(config: Any, output: Output | None) -> Medium:
+    """What a model reads when it classifies or embeds. A language model that can also see reads text."""
+    if output not in (Output.SEQUENCE_LOGITS, Output.VECTOR):
+        return "text"
+    if config.model_type in modeling_auto.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING_NAMES:
+        return "audio"
+    sees = config.model_type in modeling_auto.MODEL_FOR_IMAGE_MAPPING_NAMES or hasattr(config, "num_channels")
+    has_words = hasattr(config, "vocab_size") and hasattr(config, "max_position_embeddings")  # BEiT's are for patches.
+    reads_text = has_words or hasattr(config, "text_config")
+    return "image" if (sees and not reads_text) or _classifies_images(config) or has_two_towers(config) else "text"
+
+
+def _classifies_images(config: Any) -> bool:
+    return any("ImageClassification" in name for name in config.architectures or ())
+
+
+def _media_class(config: Any, output: Output) -> str | None:
+    """The class that loads a model of images or sound."""
+    medium = medium_of(config, output)
+    if medium == "text":
+        return None
+    if output is Output.SEQUENCE_LOGITS and not has_two_towers(config):
+        return f"AutoModelFor{medium.title()}Classification"
+    return next((name for name in config.architectures or () if name.endswith("WithProjection")), "AutoModel")
+
+
 def load_network(folder: Path, output: Output, trust_remote_code: bool, dtype: Any, **more: Any) -> Any:
     auto_class, config = _AUTO_CLASSES[output], load_config(folder, trust_remote_code)
     if output is Output.VECTOR and config.model_type in ("t5", "mt5", "umt5"):
@@ -54,8 +88,10 @@ def load_network(folder: Path, output: Output, trust_remote_code: bool, dtype: A
     elif output is Output.GENERATED_TOKENS and not config.is_encoder_decoder:
         auto_class = "AutoModelForCausalLM"
     more = _attention(config.model_type) | more
+    if config.model_type == "vit_mae":
+        more["mask_ratio"] = 0.0  # Or it hides most of the patches, at random.
     with quiet():
-        return getattr(transformers, auto_class).from_pretrained(
+        return getattr(transformers, _media_class(config, output) or auto_class).from_pretrained(
             folder, trust_remote_code=trust_remote_code, weights_only=True, **{_DTYPE: dtype}, **more
         )
 
@@ -63,6 +99,12 @@ def load_network(folder: Path, output: Output, trust_remote_code: bool, dtype: A
 def load_auto_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     with quiet():
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def load_preprocessor(folder: Path, medium: Medium, trust_remote_code: bool) -> Any:
+    auto_class = transformers.AutoImageProcessor if medium == "image" else transformers.AutoFeatureExtractor
+    with quiet():
+        return auto_class.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
 def load_pipeline(task: str, folder: Path, trust_remote_code: bool, dtype: Any, device: Any, **more: Any) -> Any:

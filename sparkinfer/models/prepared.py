@@ -11,8 +11,10 @@ from pathlib import Path
 
 from sparkinfer.errors import ModelError
 from sparkinfer.models.cache import LAYOUT, Cache, Entry, key_of
+from sparkinfer.models.image_processor import ImageProcessor, load_image_processor
 from sparkinfer.models.manifest import contents, copy_sealed
 from sparkinfer.models.outputs import Output
+from sparkinfer.models.sound_processor import SoundProcessor
 from sparkinfer.models.source import Source
 from sparkinfer.models.spec import ModelSpec
 from sparkinfer.models.tokenizer import Tokenizer, load_tokenizer
@@ -33,6 +35,22 @@ class Model:
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.folder, self.spec.tokenizer, self.trust_remote_code)
 
+    @cached_property
+    def image_processor(self) -> ImageProcessor:
+        return load_image_processor(self.folder, self.spec.image_steps, self.trust_remote_code)
+
+    @cached_property
+    def sound_processor(self) -> SoundProcessor:
+        return SoundProcessor(self.folder, self.trust_remote_code)
+
+    @cached_property
+    def text_tower(self) -> "Model":
+        """The same files, as a model of text."""
+        assert self.spec.text_tower is not None
+        tower = Model(self.folder, self.trust_remote_code)
+        tower.spec, tower.variant = self.spec.text_tower, ("text",)
+        return tower
+
 
 class _NoModel(Model):
     def __init__(self) -> None:
@@ -50,7 +68,7 @@ def with_pooling(model: Model, modes: tuple[str, ...], steps: tuple[str, ...]) -
     assert model.spec.pooling is not None
     changed = copy.copy(model)
     changed.spec = replace(model.spec, pooling=replace(model.spec.pooling, modes=list(modes), steps=list(steps)))
-    changed.variant = modes, steps
+    changed.variant = *model.variant, modes, steps
     return changed
 
 

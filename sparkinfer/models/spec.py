@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass, field
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +13,9 @@ WEIGHTS_FILE = "model.safetensors"
 DENSE_FILE = "dense.safetensors"
 SCORED_TOKENS = "scored_token_ids"
 """In the configuration of a classifier that we made from a language model: the tokens whose logits it compares."""
+
+OWN_POOLING = "own"
+"""The mode of a model that pools for itself, such as ResNet or either tower of CLIP."""
 
 Medium = Literal["text", "image", "audio"]
 
@@ -110,6 +114,26 @@ class Pooling:
     """model2vec truncates a text by characters first, to this many for each token of the window."""
     unsupported: list[str] = field(default_factory=list)
     """The declared settings that we cannot honour."""
+    size: int | None = None
+    """Of the vectors, where the configuration does not tell."""
+
+
+@dataclass(frozen=True)
+class ImageSteps:
+    """An image processor resizes, keeps the middle, and maps each level to `(level * scale - mean) / std`."""
+
+    size: list[int]
+    """The height and width that are kept."""
+    resized: list[int] | None
+    """The height and width to resize to. None keeps the proportions, and scales to `shortest_edge`."""
+    shortest_edge: int
+    resample: int
+    """The filter, by Pillow's number for it."""
+    resizes_with: Literal["pillow", "torch"] = "pillow"
+    """They round differently, and transformers may take torch's where torchvision is installed."""
+    scale: float = 1.0
+    mean: list[float] = field(default_factory=lambda: [0.0] * 3)
+    std: list[float] = field(default_factory=lambda: [1.0] * 3)
 
 
 @dataclass(frozen=True)
@@ -148,6 +172,17 @@ class ModelSpec:
     chat: Chat | None = None
     languages: Languages = field(default_factory=Languages)
     pooling: Pooling | None = None
+    image_steps: ImageSteps | None = None
+    """None where only transformers' own processor will do."""
+    weight_names: list[str] = field(default_factory=list)
+    """Of a vision model. They differ between versions of transformers."""
+    text_tower: "ModelSpec | None" = None
+    """Of a model such as CLIP, whose own spec is that of its tower for images."""
+
+    @property
+    def pads_to_window(self) -> bool:
+        """SigLIP reads its padding as text, and takes its vector from the last place."""
+        return str(self.config.get("model_type")).startswith("siglip")
 
     @property
     def is_causal(self) -> bool:
@@ -163,13 +198,14 @@ class ModelSpec:
         return self.output is not None and self.output.per_token
 
     def write(self, folder: Path) -> None:
-        (folder / SPEC_FILE).write_text(
-            json.dumps({**asdict(self), "output": self.output and self.output.value}), encoding="utf-8"
-        )
+        (folder / SPEC_FILE).write_text(json.dumps(asdict(self), default=attrgetter("value")), encoding="utf-8")
 
     @classmethod
     def read(cls, folder: Path) -> "ModelSpec":
-        spec = json.loads((folder / SPEC_FILE).read_bytes())
+        return cls._from_json(json.loads((folder / SPEC_FILE).read_bytes()))
+
+    @classmethod
+    def _from_json(cls, spec: dict[str, Any]) -> "ModelSpec":
         spec["output"] = spec["output"] and Output(spec["output"])
         tokenizer = spec["tokenizer"]
         for name in ("single", "pair"):
@@ -179,4 +215,6 @@ class ModelSpec:
         spec["sample_logits"] = spec["sample_logits"] and SampleLogits(**spec["sample_logits"])
         spec["chat"] = spec["chat"] and Chat(**spec["chat"])
         spec["pooling"] = spec["pooling"] and Pooling(**spec["pooling"])
+        spec["image_steps"] = spec["image_steps"] and ImageSteps(**spec["image_steps"])
+        spec["text_tower"] = spec["text_tower"] and cls._from_json(spec["text_tower"])
         return cls(**spec)

@@ -19,7 +19,8 @@ from sparkinfer.models.prepared import NO_MODEL, open_model, prepare
 from sparkinfer.models.source import ModelName, Source, resolve
 from sparkinfer.options import CommonOptions, Default, Device, Options, check_keywords
 from sparkinfer.tasks.base import Task
-from sparkinfer.tasks.catalogue import TaskType, task_for
+from sparkinfer.tasks.catalogue import TaskType, task_for, task_on
+from sparkinfer.tasks.embedding import Embedding
 from sparkinfer.tasks.inherited_arguments import with_pipeline_settings, with_saved_options
 from sparkinfer.tasks.tensors import TensorTask
 
@@ -49,10 +50,22 @@ class Job:
     """That of the source's files."""
     array_depth: int = 0
     """How many levels of arrays hold the task's inputs and its results: one for each `each`."""
+    text_backend: str | None = None
+    """For a model that embeds images and texts alike, the backend of its tower for text."""
+    runs_text_tower: bool = False
+
+    def for_text(self) -> "Job":
+        """What serves a string column, where the task `also_embeds_text`."""
+        files, options = {"model": self.files["model"]}, replace(self.options, engine=None)
+        if self.backend and not BACKENDS[self.backend].automatic:  # A compiled graph has only the tower for images.
+            options = replace(options, backend="auto")
+        backends: dict[str, Any] = {"backend": self.text_backend, "backend_on_gpu": None, "text_backend": None}
+        return replace(self, task_type=Embedding, options=options, files=files, runs_text_tower=True, **backends)
 
     def task(self) -> Task[Any]:
         prepared = self.files.get("model")
         model = open_model(prepared.local(), self.options.trust_remote_code) if prepared else NO_MODEL
+        model = model.text_tower if self.runs_text_tower else model
         return self.task_type(model, self.options, **self.arguments, **self.settled)
 
     def setup(self, task: Task[Any], placement: Placement) -> Setup:
@@ -109,6 +122,7 @@ def _plan(
     given = with_saved_options(
         task_type, source.saved_job, with_pipeline_settings(task_type, source.settings, {**arguments, **keywords})
     )
+    left_out = {name for name, value in given.items() if isinstance(value, Default)}
     given = {name: value.value if isinstance(value, Default) else value for name, value in given.items()}
     given.setdefault("on_error", task_type.default_on_error)
     if given.get("engine"):
@@ -120,11 +134,21 @@ def _plan(
     files = {}
     if source is not NO_SOURCE:
         files["model"] = prepare(source, task_type.output, arguments.get("task"), options.trust_remote_code, cache)
+        medium = open_model(files["model"].local(), options.trust_remote_code).spec.medium
+        if (stand_in := task_on(medium, task_type)) is not task_type:  # It has defaults of its own.
+            task_type, arguments = stand_in, {name: arguments[name] for name in arguments if name not in left_out}
     job = Job(task_type, arguments, options, source.name, source.revision, source.on_hub, None, files)
     task = job.task()
     if not was_saved:
         task.refuse_mistakes()
-    return _with_backend(replace(job, settled=task.settled, version=source.version), task, cache)
+    job = _with_backend(replace(job, settled=task.settled, version=source.version), task, cache)
+    if task.also_embeds_text:
+        text_job = job.for_text()
+        text_task = text_job.task()
+        if not was_saved:
+            text_task.refuse_mistakes()
+        job = replace(job, text_backend=_with_backend(text_job, text_task, cache).backend)
+    return job
 
 
 def _with_backend(job: Job, task: Task[Any], cache: Cache) -> Job:

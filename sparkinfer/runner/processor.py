@@ -1,8 +1,10 @@
 """Takes chunks of rows through a task and its model, and finds the rows on which the task fails."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,8 @@ from sparkinfer.runner.executor import BatchExecutor, Wait
 from sparkinfer.runner.rows import Rows
 from sparkinfer.sequences import Sequences
 from sparkinfer.tasks.base import Encoded, Refusal, Task
+
+_Encode = Callable[[], Encoded[Any]]
 
 
 @dataclass
@@ -31,22 +35,39 @@ class ChunkProcessor:
     def process_all(self) -> None:
         """A GPU works on one chunk while the next is encoded and the last is decoded."""
         finish_previous: Callable[[], None] = _nothing
-        for chunk in self.rows.chunks():
-            finish = self._start(chunk)
+        for chunk, encode in self._encodings():
+            finish = self._start(chunk, encode)
             finish_previous()
             finish_previous = finish
         finish_previous()
 
-    def _start(self, chunk: list[int]) -> Callable[[], None]:
+    def _encodings(self) -> Iterator[tuple[list[int], _Encode | None]]:
+        """Each chunk, and how to get it if it is encoded ahead. Then any backend works while the next is."""
+        chunks = list(self.rows.chunks())
+        if len(chunks) < 2 or not self.task.encodes_ahead:
+            yield from ((chunk, None) for chunk in chunks)
+            return
+        with ThreadPoolExecutor(1) as ahead:
+            begun = ahead.submit(self._encode, chunks[0])
+            for chunk, following in pairwise(chunks):
+                current, begun = begun, ahead.submit(self._encode, following)
+                yield chunk, current.result
+            yield chunks[-1], begun.result
+
+    def _encode(self, chunk: list[int]) -> Encoded[Any]:
+        return self.task.encode(self.rows.inputs.columns(chunk))
+
+    def _start(self, chunk: list[int], encode: _Encode | None = None) -> Callable[[], None]:
         """Encodes the rows and begins their batches. The function returned stores their results."""
         if not chunk:
             return _nothing
         try:
-            encoded = self.task.encode(self.rows.inputs.columns(chunk))
+            encoded = encode() if encode else self._encode(chunk)
             self._check(encoded)
         except Refusal as refusal:
             self._fail(chunk, refusal.causes)
-            return self._start([row for place, row in enumerate(chunk) if place not in refusal.causes])
+            others, rest = [row for place, row in enumerate(chunk) if place not in refusal.causes], refusal.rest
+            return self._start(others, (lambda: rest) if rest else None)
         except Exception as error:
             return partial(self._bisect, chunk, error)
         return partial(self._finish, chunk, encoded, self._compute(encoded))

@@ -1,7 +1,7 @@
 """From columns to a column of results, for every task and backend."""
 
 import time
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,7 @@ class Runner:
     def __init__(self, job: Job, placement: Placement) -> None:
         self.job = job
         self.task = job.task()
+        self.task.threads = placement.threads
         self.counters = Counters()
         self._setup = job.setup(self.task, placement)
 
@@ -53,6 +54,15 @@ class Runner:
             self._run_model(registry.BACKENDS[on_gpu or self.job.backend], rows, len(columns))
         self._count(rows, len(columns[0]))
         return rows.results()
+
+    def run_text_tower(self, texts: Column) -> pa.Array:
+        """As `run`, for the strings of a task that `also_embeds_text`."""
+        self._text_runner.counters = self.counters
+        return self._text_runner.run(texts)
+
+    @cached_property
+    def _text_runner(self) -> "Runner":
+        return Runner(self.job.for_text(), self._setup.placement)
 
     def _run_model(self, backend: Backend, rows: Rows, width: int) -> None:
         executor = self._executor(backend, self._setup, width)

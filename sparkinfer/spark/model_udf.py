@@ -6,12 +6,14 @@ from functools import partial
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyspark.sql import Column, functions
 
 from sparkinfer.errors import OptionError
 from sparkinfer.logs import warn_once
+from sparkinfer.runner.batching import chunks
 from sparkinfer.runner.counters import Counters
-from sparkinfer.runner.elements import Elementwise, array_type
+from sparkinfer.runner.elements import BYTES_AT_ONCE, Elementwise, array_type
 from sparkinfer.runner.job import Job
 from sparkinfer.runner.rows import result_type
 from sparkinfer.runner.runner import Runner, check_columns
@@ -77,9 +79,13 @@ def _as_bytes(column: Column, name: str) -> Column:
 
 
 def _wrong_type(name: str, found: object, wanted: str) -> str:
-    fix = "Cast it, or pass another column. An array needs each(udf), and a struct a field, as in 'chunks.text'."
+    fix = (
+        "Cast it, or pass another column. An array needs each(udf), a struct a field, as in 'chunks.text', and the "
+        "bytes of an image or a recording a model that reads those."
+    )
     if wanted == "binary":
         fix = "Read the files with spark.read.format('binaryFile'), and pass its column `content`."
+        fix += " The format 'image' will not do: it gives bare pixels." * str(found).startswith("struct<origin")
     return f"The column `{name}` is {found}, and this model reads {wanted}. {fix}"
 
 
@@ -100,7 +106,7 @@ def _run_job(
 def batch_results(runner: Runner, batch: Sequence[pa.Array], names: Sequence[str]) -> Iterable[pa.Array]:
     """Spark takes a batch's results in any number of parts."""
     if not runner.job.array_depth:
-        return [_run_batch(runner, batch, names)]
+        return (_run_batch(runner, part, names) for part in _parts(batch, runner.task.reads == "binary"))
     _check_one_column(len(batch))
     elements = Elementwise(
         lambda values: _run_batch(runner, [values], [f"{name}[]" for name in names]),
@@ -109,10 +115,20 @@ def batch_results(runner: Runner, batch: Sequence[pa.Array], names: Sequence[str
     return elements.results(batch[0], runner.job.array_depth)
 
 
+def _parts(batch: Sequence[pa.Array], holds_files: bool) -> list[Sequence[pa.Array]]:
+    """Files are copied as they are read, so only so many bytes of them are taken at once."""
+    if not holds_files or batch[0].type not in _BINARIES or batch[0].nbytes <= BYTES_AT_ONCE:
+        return [batch]
+    sizes = pc.binary_length(batch[0]).fill_null(0).to_pylist()
+    return [[column[rows] for column in batch] for rows in chunks(sizes, BYTES_AT_ONCE)]
+
+
 def _run_batch(runner: Runner, batch: Sequence[pa.Array], names: Sequence[str]) -> pa.Array:
     reads = runner.task.reads
     if reads == "array":
         return runner.run(*batch)
+    if runner.task.also_embeds_text and [column.type in _STRINGS for column in batch] == [True]:
+        return runner.run_text_tower(_values(batch[0], binary=False))
     _check_types(batch, names, reads)
     return runner.run(*(_values(column, reads == "binary") for column in batch))
 

@@ -62,9 +62,10 @@ class Encoded(Generic[State]):
 class Refusal(RowError):
     """Raised by `encode` for the rows that it will not take. The runner asks again without them."""
 
-    def __init__(self, causes: dict[int, str]) -> None:
+    def __init__(self, causes: dict[int, str], rest: Encoded[Any] | None = None) -> None:
+        """`rest` has the other rows, if they are encoded already."""
         super().__init__(*causes.values())
-        self.causes = causes
+        self.causes, self.rest = causes, rest
 
 
 class Task(ABC, Generic[State]):
@@ -88,6 +89,12 @@ class Task(ABC, Generic[State]):
     """The result for a row whose text is blank."""
     samples: bool = False
     """Whether results are random draws, so that equal inputs may not share one."""
+    also_embeds_text: bool = False
+    """Whether a string column goes to the model's tower for text."""
+    encodes_ahead: bool = False
+    """Whether `encode` is slow, and may run in another thread while the model works on the chunk before."""
+    threads: int = 1
+    """The cores that `encode` may use. The runner sets it."""
 
     def __init__(self, model: Model, options: Options) -> None:
         self.model = model

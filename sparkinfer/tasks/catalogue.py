@@ -6,11 +6,14 @@ from typing import Any
 from sparkinfer.errors import ModelError
 from sparkinfer.models.adapters import OUTPUT_OF_TASK
 from sparkinfer.models.source import Source
+from sparkinfer.models.spec import Medium
+from sparkinfer.tasks.audio_classification import AudioClassification
 from sparkinfer.tasks.base import Task
 from sparkinfer.tasks.chunking import Chunking
 from sparkinfer.tasks.classification import Classification
 from sparkinfer.tasks.embedding import Embedding
 from sparkinfer.tasks.generation import Generation
+from sparkinfer.tasks.images import ImageClassification, ImageEmbedding, ImageZeroShot
 from sparkinfer.tasks.ner import Ner
 from sparkinfer.tasks.pipeline import Pipeline
 from sparkinfer.tasks.question_answering import QuestionAnswering
@@ -37,7 +40,17 @@ BY_PIPELINE: dict[str, TaskType] = {
 _OTHERS: list[TaskType] = [Chunking, Embedding, Pipeline, Redaction, Rerank]
 BY_NAME = {task.name: task for task in [*BY_PIPELINE.values(), *_OTHERS]}
 
+_BY_MEDIUM: dict[tuple[TaskType, Medium], TaskType] = {
+    (Classification, "image"): ImageClassification,
+    (ZeroShot, "image"): ImageZeroShot,
+    (Embedding, "image"): ImageEmbedding,
+    (Classification, "audio"): AudioClassification,
+}
+"""What stands in for a task on text, under the same name, where the model reads something else."""
+
 _BY_ARCHITECTURE: dict[str, TaskType] = {
+    "ImageClassification": Classification,
+    "AudioClassification": Classification,
     "SequenceClassification": Classification,
     "TokenClassification": Ner,
     "QuestionAnswering": QuestionAnswering,
@@ -46,6 +59,14 @@ _BY_ARCHITECTURE: dict[str, TaskType] = {
     "CausalLM": Generation,
     "LMHeadModel": Generation,
 }
+
+
+def task_on(medium: Medium, task_type: TaskType) -> TaskType:
+    if medium == "text" or task_type.reads == "binary" or task_type is Pipeline:
+        return task_type
+    if (task_type, medium) not in _BY_MEDIUM:
+        raise ModelError(f"This model reads {medium} files, and {task_type.name}_udf does not. Use pipeline_udf.")
+    return _BY_MEDIUM[task_type, medium]
 
 
 def task_for(source: Source) -> TaskType:

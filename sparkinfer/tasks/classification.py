@@ -69,7 +69,10 @@ class Classification(Task[Array]):
         return Encoded(assemble(template, left, right), left.rows, cut, weights)
 
     def decode(self, encoded: Encoded[Array], outputs: Array) -> pa.Array:
-        scores = self.row_scores(encoded, outputs)
+        return self.ranked(self.row_scores(encoded, outputs))
+
+    def ranked(self, scores: Array) -> pa.Array:
+        """The results for rows that have these scores for each label."""
         best = scores.argmax(axis=1)
         fields = [pa.array(self.labels[best], pa.string()), pa.array(scores.max(axis=1))]
         if self.top_k:

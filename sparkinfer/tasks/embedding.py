@@ -10,7 +10,7 @@ from sparkinfer.errors import OptionError
 from sparkinfer.models.prepared import Model
 from sparkinfer.models.spec import Chat
 from sparkinfer.options import Options, check_value
-from sparkinfer.sequences import Array
+from sparkinfer.sequences import Array, Sequences
 from sparkinfer.tasks.base import Columns, Encoded
 from sparkinfer.tasks.chat import current_chat, prompt_encoder
 from sparkinfer.tasks.declared import refuse_unsupported
@@ -72,6 +72,9 @@ class Embedding(VectorTask[Array]):
         cut = self.cut_rows(tokens.lengths, self.room(self.template)) | clipped
         cut_windows = partial(self.windows, room=self.room(self.template, sum(self.frame)))
         sequences, windows = assemble_with_prompt(self.template, tokens, self.frame, cut_windows)
+        if self.spec.pads_to_window:
+            padded = sequences.padded(self.spec.pad_id, self.spec.window)["input_ids"]
+            sequences = Sequences(padded.ravel().astype(np.int32), np.full(len(padded), self.spec.window))
         return Encoded(sequences, windows.rows, cut, windows.lengths)
 
     def decode(self, encoded: Encoded[Array], outputs: Array) -> pa.Array:

@@ -59,10 +59,10 @@ class VectorTask(Task[State]):
         """The model's vectors as results. `averaged` tells that some are the mean of several."""
         self._check_dimensions(vectors.shape[1])
         if averaged and self._model_normalizes:
-            vectors = _unit_length(vectors)
+            vectors = unit_length(vectors)
         vectors = vectors[:, : self._cut_at]
         if self._normalizes_cut:
-            vectors = _unit_length(vectors)
+            vectors = unit_length(vectors)
         return list_array(pa.array(vectors.ravel()), np.full(len(vectors), vectors.shape[1]))
 
     def _check_dimensions(self, width: int) -> None:
@@ -90,10 +90,12 @@ def _model_width(model: Model, pooling: Pooling) -> int | None:
     if dense := [index for index, step in enumerate(pooling.steps) if step != "normalize"]:
         with safe_open(model.folder / DENSE_FILE, "np") as file:
             return int(file.get_slice(f"{dense[-1]}.weight").get_shape()[0])
+    if pooling.size:
+        return pooling.size
     hidden = next(filter(None, map(model.spec.config.get, _WIDTH_SETTINGS)), None)
     return hidden * len(pooling.modes) if isinstance(hidden, int) and pooling.modes else None
 
 
-def _unit_length(vectors: Array) -> Array:
+def unit_length(vectors: Array) -> Array:
     scaled: Array = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
     return scaled

@@ -15,6 +15,16 @@ from sparkinfer.tasks.windows import Windows, assemble, weighted_mean
 HYPOTHESIS = "This example is {}."
 
 
+def check_labels(labels: Sequence[str] | None, multi_label: bool, hypothesis_template: str) -> Sequence[str]:
+    check_value("multi_label", multi_label, bool)
+    named = isinstance(labels, list | tuple) and all(isinstance(x, str) and x.strip() for x in labels)
+    if not labels or not named or len(set(labels)) < len(labels):
+        raise OptionError(f"labels must be a list of distinct names, such as ['sport', 'law'], not {labels!r}.")
+    if "{}" not in str(hypothesis_template):
+        raise OptionError(f"hypothesis_template needs {{}} where the label goes, as in {HYPOTHESIS!r}.")
+    return labels
+
+
 class ZeroShot(Classification):
     name = "zero_shot"
 
@@ -30,12 +40,7 @@ class ZeroShot(Classification):
         if multi_label and labels and not top_k:
             top_k = len(labels)
         super().__init__(model, options, top_k or None)
-        check_value("multi_label", multi_label, bool)
-        named = isinstance(labels, list | tuple) and all(isinstance(x, str) and x.strip() for x in labels)
-        if not labels or not named or len(set(labels)) < len(labels):
-            raise OptionError(f"labels must be a list of distinct names, such as ['sport', 'law'], not {labels!r}.")
-        if "{}" not in str(hypothesis_template):
-            raise OptionError(f"hypothesis_template needs {{}} where the label goes, as in {HYPOTHESIS!r}.")
+        labels = check_labels(labels, multi_label, hypothesis_template)
         entailments = [i for i, label in enumerate(self.spec.labels) if label.lower().startswith("entail")]
         if not entailments:
             raise ModelError(

@@ -3,13 +3,14 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from sparkinfer.backends.base import Backend, LoadedModel, Order, Setup
+from sparkinfer.backends.base import Backend, LoadedModel, Order, Setup, Unsupported
 from sparkinfer.backends.compiled import USER_FILE
-from sparkinfer.backends.onnx import prepare
-from sparkinfer.backends.onnx.encoder import OnnxEncoder
+from sparkinfer.backends.onnx import encoder, prepare
+from sparkinfer.backends.probe import probe_media
 from sparkinfer.backends.reference import exact_backend
 from sparkinfer.errors import OptionError
 from sparkinfer.models.cache import Entry
+from sparkinfer.models.image_processor import PIXELS
 from sparkinfer.models.outputs import ENCODER_OUTPUTS
 from sparkinfer.options import Precision
 
@@ -21,7 +22,11 @@ class FromOnnx(Backend):
     default_precision: ClassVar[Precision]
 
     def prepare(self, order: Order) -> dict[str, Entry]:
-        options = order.options
+        options, medium = order.options, order.model.spec.medium
+        if medium == "audio":
+            raise Unsupported("it does not take audio")
+        if medium == "image" and [list(stack) for stack in probe_media(order.model).stacks] != [[PIXELS]]:
+            raise Unsupported("the model's processor does not give pixels alone, of one size")
         if options.engine:
             if options.precision != "auto":
                 raise OptionError("An engine has the precision that it was built with. Leave precision out.")
@@ -54,4 +59,4 @@ class Onnx(FromOnnx):
         return super().prepare(order)
 
     def load(self, setup: Setup) -> LoadedModel[Any]:
-        return OnnxEncoder(self.with_precision(setup))
+        return encoder.load(self.with_precision(setup))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from sparkinfer.backends.base import Backend, LoadedModel, Order, Setup
-from sparkinfer.backends.packed.architectures import describe
+from sparkinfer.backends.packed.architectures import check_architecture
 from sparkinfer.backends.packed.decoder.settings import Settings
 from sparkinfer.models.cache import Entry
 from sparkinfer.models.outputs import ENCODER_OUTPUTS, Output
@@ -15,7 +15,7 @@ class Packed(Backend):
     outputs = ENCODER_OUTPUTS | {Output.GENERATED_TOKENS}
 
     def prepare(self, order: Order) -> dict[str, Entry]:
-        describe(order.model.spec)
+        check_architecture(order.model.spec)
         if order.model.spec.output is Output.GENERATED_TOKENS:
             Settings.of(order.request.settings)
         return {}
@@ -25,6 +25,10 @@ class Packed(Backend):
             from sparkinfer.backends.packed.decoder.model import PackedDecoder
 
             return PackedDecoder(setup)
+        if setup.model.spec.medium == "image":
+            from sparkinfer.backends.packed.vision import PackedVisionEncoder
+
+            return PackedVisionEncoder(setup)
         from sparkinfer.backends.packed.encoder import PackedEncoder
 
         return PackedEncoder(setup)

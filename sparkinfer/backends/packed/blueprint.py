@@ -124,7 +124,8 @@ class Embeddings:
 
 @dataclass(frozen=True)
 class Stack:
-    embeddings: Embeddings
+    embeddings: Embeddings | None
+    """None where the input is not tokens."""
     layers: tuple[Attention | FeedForward, ...]
     norms_first: bool
     """Whether a layer's norm comes before it, or after its residual sum."""
@@ -140,6 +141,15 @@ class Vocabulary:
     scale: float = 1.0
     """Of its input."""
     bias: str | None = None
+
+
+@dataclass(frozen=True)
+class Rescaled:
+    """A layer whose output is multiplied by a number, or by the vector of this name."""
+
+    name: str
+    factor: float | str
+    with_bias: bool = True
 
 
 class Reads(Enum):
@@ -163,6 +173,7 @@ class Blueprint:
     """For a classifier whose decoder reads the text again, one token later: the token that it starts with."""
     ignored_ending: int | None = None
     """A token that the head passes over at the end of a sequence."""
+    rescaled: tuple[Rescaled, ...] = ()
 
 
 def activation(name: str) -> str:

@@ -7,11 +7,12 @@ import torch
 
 from sparkinfer.backends import probe
 from sparkinfer.backends.base import BatchLimits, Request, Setup
+from sparkinfer.backends.packed.architectures import describe
 from sparkinfer.backends.packed.cuda_graphs import CudaGraphs
 from sparkinfer.backends.packed.layers.attention_kernels import Layout, by_length
 from sparkinfer.backends.packed.layers.packed_context import rounded_up
+from sparkinfer.backends.packed.layers.rescaled_weights import RescaledWeights
 from sparkinfer.backends.packed.layers.torch_model import TorchModel
-from sparkinfer.backends.packed.layers.weights import Weights
 from sparkinfer.backends.packed.network import Network
 from sparkinfer.backends.pooling import skipped_tokens
 from sparkinfer.sequences import Array, Sequences
@@ -28,11 +29,11 @@ class PackedEncoder(TorchModel[Sequences]):
         super().__init__(setup)
         self._spec = setup.model.spec
         width = next(self._spec.config[key] for key in ("hidden_size", "d_model", "dim") if key in self._spec.config)
-        self._graphs = None
+        self._graphs, rescaled = None, describe(self._spec).rescaled
         self._network = self.build_network(
             setup,
             width,
-            lambda arithmetic: Network(setup.model, Weights(setup.model, arithmetic)),
+            lambda arithmetic: Network(setup.model, RescaledWeights(setup.model, arithmetic, rescaled)),
             lambda network: self._run(network, probe.probe_batch(setup.model, self._spec.window, pair=False)).numpy(),
         )
         if self.on_gpu and by_length not in self._network.kernels.values():

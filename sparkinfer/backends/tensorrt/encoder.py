@@ -5,13 +5,15 @@ from pathlib import Path
 
 from sparkinfer.backends.base import BatchLimits, Request, Setup
 from sparkinfer.backends.compiled import USER_FILE, CompiledEncoder
+from sparkinfer.backends.compiled_images import CompiledImageEncoder
 from sparkinfer.backends.onnx.encoder import MODEL_FILE
 from sparkinfer.backends.onnx.prepare import ENGINE_FILE
 from sparkinfer.backends.tensorrt import builder, library
 from sparkinfer.backends.tensorrt.cuda import Gpu
+from sparkinfer.backends.tensorrt.default_profiles import default_profiles
 from sparkinfer.backends.tensorrt.engine import Engine
 from sparkinfer.backends.tensorrt.profiles import Profile
-from sparkinfer.backends.tensorrt.text_profiles import BATCH_TOKENS, length_bands, text_profiles
+from sparkinfer.backends.tensorrt.text_profiles import BATCH_TOKENS, length_bands
 from sparkinfer.errors import EngineError
 from sparkinfer.logs import log
 from sparkinfer.models.cache import Store, key_of
@@ -33,7 +35,7 @@ class TensorRTEncoder(CompiledEncoder):
         except BaseException:
             engine.close()
             raise
-        self.precision = "as built" if USER_FILE in setup.files else setup.precision
+        self.precision = _precision(setup)
 
     def limits(self, request: Request) -> BatchLimits:
         return BatchLimits(BATCH_TOKENS, None if self._spec.ignores_padding else 1)
@@ -58,18 +60,33 @@ class TensorRTEncoder(CompiledEncoder):
         self._engine.close()
 
 
-def load(setup: Setup) -> TensorRTEncoder:
+class TensorRTImageEncoder(CompiledImageEncoder):
+    backend = "tensorrt"
+
+    def __init__(self, setup: Setup, file: Path) -> None:
+        super().__init__(setup, Engine(file, setup.placement.gpu or 0), _precision(setup))
+
+
+def _precision(setup: Setup) -> str:
+    return "as built" if USER_FILE in setup.files else setup.precision
+
+
+def _open(setup: Setup, file: Path) -> TensorRTEncoder | TensorRTImageEncoder:
+    return (TensorRTImageEncoder if setup.model.spec.medium == "image" else TensorRTEncoder)(setup, file)
+
+
+def load(setup: Setup) -> TensorRTEncoder | TensorRTImageEncoder:
     if USER_FILE not in setup.files:
-        return TensorRTEncoder(setup, _get_or_build(setup, setup.files["onnx"]))
+        return _open(setup, _get_or_build(setup, setup.files["onnx"]))
     folder = setup.files[USER_FILE]
     is_onnx = (folder / MODEL_FILE).exists()
-    encoder = TensorRTEncoder(setup, _get_or_build(setup, folder) if is_onnx else folder / ENGINE_FILE)
+    encoder = _open(setup, _get_or_build(setup, folder) if is_onnx else folder / ENGINE_FILE)
     encoder.check()
     return encoder
 
 
 def check_engine(setup: Setup, file: Path) -> None:
-    encoder = TensorRTEncoder(setup, file)
+    encoder = _open(setup, file)
     encoder.check()
     encoder.close()
 
@@ -90,7 +107,7 @@ def _get_or_build(setup: Setup, onnx_folder: Path) -> Path:
     def write(folder: Path) -> None:
         log.info("Building a TensorRT engine, which can take minutes. This node keeps it.")
         source = onnx_folder / MODEL_FILE
-        (folder / ENGINE_FILE).write_bytes(build_for(gpu, source, text_profiles(source, window)))
+        (folder / ENGINE_FILE).write_bytes(build_for(gpu, source, default_profiles(source, window, setup.model.spec)))
         check_engine(setup, folder / ENGINE_FILE)
 
     return Store.of_node().get(key, write) / ENGINE_FILE

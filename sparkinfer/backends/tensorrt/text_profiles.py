@@ -25,7 +25,7 @@ def length_bands(window: int) -> list[ShapeRange]:
 
 
 def text_profiles(onnx_file: Path, window: int) -> list[Profile]:
-    inputs = _varying_inputs(onnx_file)
+    inputs = varying_inputs(onnx_file)
     if any(len(shape) != 2 for shape in inputs.values()):
         raise EngineError(f"The inputs {inputs} are not batches of token ids. Give build_engine their shapes.")
     bands = length_bands(window)
@@ -39,7 +39,7 @@ def _band(shortest: int, longest: int) -> ShapeRange:
     return ShapeRange((1, shortest), (rows, (shortest + longest) // 2), (rows, longest))
 
 
-def _varying_inputs(onnx_file: Path) -> dict[str, list[int | None]]:
+def varying_inputs(onnx_file: Path) -> dict[str, list[int | None]]:
     """The shapes of the inputs that have an axis of varying size, which is None."""
     import onnx
 

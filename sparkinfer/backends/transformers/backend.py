@@ -17,10 +17,11 @@ class Transformers(Backend):
     def load(self, setup: Setup) -> LoadedModel[Any]:
         from sparkinfer.backends.transformers.encoder import TransformersEncoder
         from sparkinfer.backends.transformers.generator import TransformersGenerator
+        from sparkinfer.backends.transformers.media import TransformersMediaEncoder
         from sparkinfer.backends.transformers.pipeline import TransformersPipeline
 
         if setup.model.spec.output is Output.OBJECTS:
             return TransformersPipeline(setup)
         if setup.model.spec.output is Output.GENERATED_TOKENS:
             return TransformersGenerator(setup)
-        return TransformersEncoder(setup)
+        return TransformersEncoder(setup) if setup.model.spec.medium == "text" else TransformersMediaEncoder(setup)

@@ -14,9 +14,11 @@ from sparkinfer.backends.packed.layers.arithmetic import Arithmetic
 from sparkinfer.backends.packed.layers.torch_model import TorchModel
 from sparkinfer.backends.pooling import Pooler, skipped_tokens
 from sparkinfer.backends.transformers.products import folder_to_load, use_fast_products
+from sparkinfer.models.image_features import text_vectors
 from sparkinfer.models.loading import load_config, load_network
 from sparkinfer.models.outputs import Output
 from sparkinfer.models.prepared import Model
+from sparkinfer.models.spec import OWN_POOLING
 from sparkinfer.sequences import Array, Sequences
 
 
@@ -37,6 +39,10 @@ class PaddedNetwork(nn.Module):
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None) -> Tensor:
         types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
+        if self.pooler and self.pooler.modes == [OWN_POOLING]:
+            inputs = {"input_ids": input_ids, "attention_mask": attention_mask, **types}
+            vectors: Tensor = self.pooler.finish(text_vectors(self.network, inputs))
+            return vectors
         outputs = self.network(input_ids=input_ids, attention_mask=attention_mask, **types)
         first: Tensor = torch.stack(outputs[:2], dim=-1) if self._spans else outputs[0]
         return first.float() if self.pooler is None else self.pooler.forward(first, attention_mask, self.skip)

@@ -18,7 +18,8 @@ class Stack:
     def __init__(
         self, described: blueprint.Stack, weights: Weights, reads: blueprint.Reads = blueprint.Reads.EVERY
     ) -> None:
-        self.embeddings = Embeddings(described.embeddings, weights)
+        if described.embeddings:
+            self.embeddings = Embeddings(described.embeddings, weights)
         norms = [layer.norm for layer in described.layers]
         # A norm that follows a layer is run as the start of the next.
         *norms, final_norm = [*norms, described.final_norm] if described.norms_first else [None, *norms]

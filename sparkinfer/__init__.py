@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from sparkinfer.udfs.pipelines import pipeline_udf
     from sparkinfer.udfs.redaction import redaction_udf
     from sparkinfer.udfs.tensorrt import tensorrt_udf
+    from sparkinfer.udfs.transcription import transcription_udf
 
 # Imported on first use, so that the core runs where there is no pyspark.
 _MODULES = {
@@ -45,6 +46,7 @@ _MODULES = {
     "udfs.pipelines": ("pipeline_udf",),
     "udfs.redaction": ("redaction_udf",),
     "udfs.tensorrt": ("tensorrt_udf",),
+    "udfs.transcription": ("transcription_udf",),
 }
 
 __all__ = [
@@ -72,6 +74,7 @@ __all__ = [
     "show_entities",
     "summarization_udf",
     "tensorrt_udf",
+    "transcription_udf",
     "translation_udf",
     "with_inference",
     "zero_shot_udf",

@@ -10,6 +10,8 @@ from sparkinfer.models.description import describe
 from sparkinfer.models.outputs import Output
 from sparkinfer.models.source import Source
 from sparkinfer.models.spec import ModelSpec
+from sparkinfer.models.speech_description import with_speech
+from sparkinfer.models.speech_spec import RECOGNITION
 
 
 def write_prepared(source: Source, output: Output | None, pipeline: str | None, trust: bool, target: Path) -> None:
@@ -28,6 +30,8 @@ def _write_transformer(
     source: Source, root: Path, output: Output | None, pipeline: str | None, trust: bool, target: Path
 ) -> ModelSpec:
     name = source.name
+    if output is Output.TRANSCRIPT:
+        pipeline = RECOGNITION
     if not (sentence_modules.transformer_folder(root) / "config.json").is_file():
         raise ModelError(
             f"{name} has no config.json. Name a folder written by save_pretrained, or one within it with subfolder=."
@@ -41,6 +45,8 @@ def _write_transformer(
             token_scoring.declare_classifier(target)
             root = target
         spec = describe(name, loaded, output, pipeline, root, target)
+        if output is Output.TRANSCRIPT:
+            spec = with_speech(name, spec, loaded, target)
         if loaded.network:
             loading.save_network(loaded.network, target)
         for part in filter(None, [loaded.tokenizer, *loaded.other_preprocessors]):

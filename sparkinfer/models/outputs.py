@@ -19,6 +19,8 @@ class Output(Enum):
     GENERATED_TOKENS = "text generation"
     """A list of ids for each sequence, without the decoder's start token, and with the end token if it came.
     Where the request has "choices", which are lists of ids, the log-probability of each instead."""
+    TRANSCRIPT = "transcription"
+    """A `Transcript` for each `Utterance`."""
     OBJECTS = "a pipeline"
     """Python values for each input, as a transformers pipeline returns them."""
     TENSORS = "tensors"

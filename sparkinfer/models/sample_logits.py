@@ -23,8 +23,12 @@ def sample_logits(network: Any, tokenizer: Any) -> SampleLogits | None:
         logits = network(input_ids=torch.tensor([ids]), **inputs).logits[0, -1].float()
     except Exception:
         return None
+    return best_of(logits, source, decoded, network.dtype)
+
+
+def best_of(logits: torch.Tensor, source: list[int], decoded: list[int], dtype: torch.dtype) -> SampleLogits | None:
     if not logits.isfinite().all():
         return None
     values, best = logits.topk(min(_BEST, len(logits)))
-    precision = str(network.dtype).removeprefix("torch.")
+    precision = str(dtype).removeprefix("torch.")
     return SampleLogits(source, decoded, best.tolist(), values.tolist(), float(logits.std()), precision)

@@ -20,6 +20,7 @@ from sparkinfer.tasks.question_answering import QuestionAnswering
 from sparkinfer.tasks.redaction import Redaction
 from sparkinfer.tasks.rerank import Rerank
 from sparkinfer.tasks.summarization import Summarization
+from sparkinfer.tasks.transcription import Transcription
 from sparkinfer.tasks.translation import Translation
 from sparkinfer.tasks.zero_shot import ZeroShot
 
@@ -37,7 +38,7 @@ BY_PIPELINE: dict[str, TaskType] = {
     "text-generation": Generation,
     "text2text-generation": Generation,
 }
-_OTHERS: list[TaskType] = [Chunking, Embedding, Pipeline, Redaction, Rerank]
+_OTHERS: list[TaskType] = [Chunking, Embedding, Pipeline, Redaction, Rerank, Transcription]
 BY_NAME = {task.name: task for task in [*BY_PIPELINE.values(), *_OTHERS]}
 
 _BY_MEDIUM: dict[tuple[TaskType, Medium], TaskType] = {
@@ -54,6 +55,8 @@ _BY_ARCHITECTURE: dict[str, TaskType] = {
     "SequenceClassification": Classification,
     "TokenClassification": Ner,
     "QuestionAnswering": QuestionAnswering,
+    "WhisperForConditionalGeneration": Transcription,
+    "ForCTC": Transcription,
     "ConditionalGeneration": Generation,
     "MarianMT": Generation,
     "CausalLM": Generation,

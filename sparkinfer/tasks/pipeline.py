@@ -15,6 +15,7 @@ from sparkinfer.models.outputs import Output
 from sparkinfer.models.prepared import Model
 from sparkinfer.options import Options, suggest
 from sparkinfer.sequences import Array, Items
+from sparkinfer.speech import sample_sound
 from sparkinfer.tasks.base import Columns, Encoded, Refusal, Task
 from sparkinfer.tasks.masks import Excerpt, by_mask, excerpt_around
 
@@ -90,7 +91,7 @@ class Pipeline(Task[_Excerpts]):
         if self.spec.medium == "text":
             masked = self.spec.pipeline == "fill-mask"
             return [[f"a {self.spec.tokenizer.mask_token}" if masked else "a"]]
-        return [[BLACK_IMAGE if self.spec.medium == "image" else wav_file(np.zeros(16_000))]]
+        return [[BLACK_IMAGE if self.spec.medium == "image" else wav_file(sample_sound(16_000))]]
 
     def encode(self, columns: Columns) -> Encoded[_Excerpts]:
         values, owners, excerpts = [], [], []

@@ -12,7 +12,7 @@ from sparkinfer.models.outputs import ENCODER_OUTPUTS, Output
 class Packed(Backend):
     name = "packed"
     may_give_way = True
-    outputs = ENCODER_OUTPUTS | {Output.GENERATED_TOKENS}
+    outputs = ENCODER_OUTPUTS | {Output.GENERATED_TOKENS, Output.TRANSCRIPT}
 
     def prepare(self, order: Order) -> dict[str, Entry]:
         check_architecture(order.model.spec)
@@ -29,6 +29,10 @@ class Packed(Backend):
             from sparkinfer.backends.packed.vision import PackedVisionEncoder
 
             return PackedVisionEncoder(setup)
+        if setup.model.spec.output is Output.TRANSCRIPT:
+            from sparkinfer.backends.packed.decoder.whisper.model import PackedWhisper
+
+            return PackedWhisper(setup)
         from sparkinfer.backends.packed.encoder import PackedEncoder
 
         return PackedEncoder(setup)

@@ -9,7 +9,7 @@ from sparkinfer.models.outputs import ENCODER_OUTPUTS, Output
 
 class Transformers(Backend):
     name = "transformers"
-    outputs = ENCODER_OUTPUTS | {Output.GENERATED_TOKENS, Output.OBJECTS}
+    outputs = ENCODER_OUTPUTS | {Output.GENERATED_TOKENS, Output.OBJECTS, Output.TRANSCRIPT}
 
     def prepare(self, order: Order) -> dict[str, Entry]:
         return {}
@@ -19,9 +19,12 @@ class Transformers(Backend):
         from sparkinfer.backends.transformers.generator import TransformersGenerator
         from sparkinfer.backends.transformers.media import TransformersMediaEncoder
         from sparkinfer.backends.transformers.pipeline import TransformersPipeline
+        from sparkinfer.backends.transformers.speech import TransformersSpeech
 
         if setup.model.spec.output is Output.OBJECTS:
             return TransformersPipeline(setup)
+        if setup.model.spec.output is Output.TRANSCRIPT:
+            return TransformersSpeech(setup)
         if setup.model.spec.output is Output.GENERATED_TOKENS:
             return TransformersGenerator(setup)
         return TransformersEncoder(setup) if setup.model.spec.medium == "text" else TransformersMediaEncoder(setup)

@@ -17,8 +17,11 @@ from sparkinfer.backends.transformers.products import folder_to_load, use_fast_p
 from sparkinfer.errors import RowError
 from sparkinfer.images import for_transformers, read_image
 from sparkinfer.models.loading import load_pipeline, quiet
+from sparkinfer.models.speech_spec import RECOGNITION
 from sparkinfer.sequences import Array, Items
+from sparkinfer.speech import may_have_speech
 
+_CTC_CHUNK_SECONDS = 30
 _BATCHED = ("fill-mask", "image-classification", "image-feature-extraction")
 """Other pipelines pad in ways that can change a row's answer."""
 
@@ -31,7 +34,7 @@ class TransformersPipeline(TorchModel[Items]):
         super().__init__(setup)
         model, task = setup.model, setup.model.spec.pipeline
         assert task is not None
-        self._medium = model.spec.medium
+        self._medium, self._transcribes = model.spec.medium, task == RECOGNITION
 
         def build(arithmetic: Arithmetic) -> Any:
             folder = folder_to_load(model, arithmetic)
@@ -50,13 +53,25 @@ class TransformersPipeline(TorchModel[Items]):
     def start(self, batch: Items, request: Request) -> Callable[[], Array]:
         readers: dict[str, Callable[[Any], Any]] = {"text": str, "image": _read_image, "audio": self._read_audio}
         inputs, parameters = list(map(readers[self._medium], batch.values)), request.settings
-        if self._medium == "audio" and len(inputs[0]) > getattr(self._pipeline.feature_extractor, "n_samples", np.inf):
-            parameters = {"return_timestamps": True, **parameters}  # Whisper needs this beyond 30 seconds.
-        if self.dtype == torch.float32 or self._pipeline.model.can_generate():
-            outputs = self._run(inputs, parameters)
-        else:
-            outputs = self._run_at_half_precision(inputs, parameters)
+        outputs = (self._recognize if self._transcribes else self.run_pipeline)(inputs, parameters)
         return lambda: np.fromiter(map(_plain, outputs), object)
+
+    def run_pipeline(self, inputs: list[Any], parameters: Mapping[str, Any]) -> list[Any]:
+        if self.dtype == torch.float32 or self._pipeline.model.can_generate():
+            return self._run(inputs, parameters)
+        return self._run_at_half_precision(inputs, parameters)
+
+    def _recognize(self, inputs: list[Array], parameters: Mapping[str, Any]) -> list[Any]:
+        [samples], extractor = inputs, self._pipeline.feature_extractor
+        window = getattr(extractor, "n_samples", _CTC_CHUNK_SECONDS * extractor.sampling_rate)
+        parts = (samples[start : start + window] for start in range(0, len(samples), window))
+        if not any(may_have_speech(part, extractor.sampling_rate) for part in parts):
+            return [{"text": "", "chunks": []}]
+        if len(samples) > window and hasattr(extractor, "n_samples"):
+            parameters = {"return_timestamps": True, **parameters}  # Whisper needs this beyond its window.
+        elif len(samples) > window and not self._pipeline.model.can_generate():
+            parameters = {"chunk_length_s": _CTC_CHUNK_SECONDS, **parameters}
+        return self.run_pipeline(inputs, parameters)
 
     def _run_at_half_precision(self, inputs: list[Any], parameters: Mapping[str, Any]) -> list[Any]:
         with watching_for_overflows(self._pipeline.model, len(inputs)) as overflowed:

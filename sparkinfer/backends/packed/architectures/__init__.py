@@ -17,6 +17,7 @@ from sparkinfer.backends.packed.architectures import (
     resnet,
     t5,
     vit,
+    whisper,
 )
 from sparkinfer.backends.packed.blueprint import Blueprint, Reads, refuse
 from sparkinfer.backends.packed.vision_blueprint import ResidualNetwork, VisionTransformer
@@ -35,6 +36,7 @@ _BY_MODEL_TYPE: dict[str, Callable[[ModelSpec], Blueprint]] = {
     "gpt2": gpt2.describe,
     **dict.fromkeys(("t5", "mt5"), t5.describe),
     **dict.fromkeys(("bart", "mbart", "marian", "pegasus", "m2m_100"), bart.describe),
+    "whisper": whisper.describe,
     **dict.fromkeys(("clip_text_model", "siglip_text_model"), clip.text),
 }
 _VISION: dict[str, Callable[[ModelSpec], VisionTransformer | ResidualNetwork]] = {

@@ -45,6 +45,10 @@ def describe(spec: ModelSpec) -> Blueprint:
 
 
 def _stack(config: Config, side: str) -> Stack:
+    return stack(config, side, _embeddings(config, side))
+
+
+def stack(config: Config, side: str, embeddings: Embeddings) -> Stack:
     def attention(name: str, causal: bool = False, reads_source: bool = False) -> Attention:
         return Attention(
             norm=Norm(f"{name}_layer_norm", _EPSILON),
@@ -65,9 +69,9 @@ def _stack(config: Config, side: str) -> Stack:
         norm = Norm(f"{layer}.final_layer_norm", _EPSILON)
         layers.append(FeedForward(norm, (f"{layer}.fc1",), f"{layer}.fc2", activation(config["activation_function"])))
     if config["model_type"] in ("bart", "marian"):
-        return Stack(_embeddings(config, side), tuple(layers), norms_first=False)
+        return Stack(embeddings, tuple(layers), norms_first=False)
     final_norm = Norm(f"model.{side}.layer_norm", _EPSILON)
-    return Stack(_embeddings(config, side), tuple(layers), norms_first=True, final_norm=final_norm)
+    return Stack(embeddings, tuple(layers), norms_first=True, final_norm=final_norm)
 
 
 def _embeddings(config: Config, side: str) -> Embeddings:

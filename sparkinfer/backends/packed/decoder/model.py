@@ -29,6 +29,7 @@ _CPU_BEAMS, _GPU_BEAMS = 192, 1024
 class PackedDecoder(TorchModel[Sequences]):
     backend = "packed"
     pads = False
+    network_type = DecoderNetwork
 
     @torch.inference_mode()
     def __init__(self, setup: Setup) -> None:
@@ -37,7 +38,7 @@ class PackedDecoder(TorchModel[Sequences]):
         for precision in decoder_precisions(setup):
             self.use_arithmetic(replace(self.arithmetic, precision=precision, redoes_close_calls=False))
             weights = Weights(setup.model, self.arithmetic)
-            self._network = DecoderNetwork(setup.model, weights, vocabulary_precision(setup, precision), self.upload)
+            self._network = self.network_type(setup.model, weights, vocabulary_precision(setup, precision), self.upload)
             with self.on_device():
                 if sample is None or agrees(self._network, sample, precision):
                     self.log_arithmetic()

@@ -75,11 +75,16 @@ class DecoderNetwork:
         )
         bounds = self.upload(sources.bounds())
         layout = Layout(bounds, int(sources.lengths.max()), sources.lengths.tolist())
-        hidden = self._source_stack(embeddings(ids, position_ids), PackedContext(places, layout, self._source_kernels))
+        embedded = self.embed_sources(sources, ids, position_ids)
+        hidden = self._source_stack(embedded, PackedContext(places, layout, self._source_kernels))
         targets = self.upload(slots.astype(np.int64))
         for depth, layer in enumerate(self._source_layers):
             key, value = layer.keys_and_values(hidden)
             _store(cache, depth, targets, key[: len(slots)], value[: len(slots)])
+
+    def embed_sources(self, sources: Sequences, ids: Tensor, position_ids: Tensor) -> Tensor:
+        assert self._source_stack is not None
+        return self._source_stack.embeddings(ids, position_ids)
 
     def read_prompts(self, work: Pass, cache: KeyValueCache) -> None:
         """Many queries meet each key here, which suits torch's dense attention on any device."""

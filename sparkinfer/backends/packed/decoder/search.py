@@ -29,6 +29,8 @@ class Constraints(NamedTuple):
     grammar: Grammar | None = None
     """Only for one beam."""
     stop: StopStrings | None = None
+    own: Callable[[Tensor, Texts, list[Mapping[str, Any]]], None] | None = None
+    """A model's own, which change the logits in place, given each beam's text and what came with its input."""
 
 
 class Beams(NamedTuple):
@@ -59,7 +61,7 @@ class Search:
     ) -> None:
         self._settings, self._operations, self._upload = settings, operations, upload
         self._rules = Rules(settings, upload)
-        self._grammar, self._stop = constraints
+        self._grammar, self._stop, self._own_rules = constraints
         self._rows: dict[int, Mapping[str, Any]] = {}
         """By seat, what came with its input."""
         self._answers: dict[int, Answer] = {}
@@ -191,6 +193,8 @@ class Search:
         lengths = self.lengths[beams.seats]
         texts = Texts(self._tokens[beams.seats, beams.numbers, : lengths.max()], lengths)
         inputs = Texts(*(x[beams.seats] for x in self._inputs)) if self._rules.reads_inputs else None
+        if self._own_rules:
+            self._own_rules(logits, texts, [self._rows[seat] for seat in beams.seats.tolist()])
         forced = self._rules.apply(logits, texts, self.written[beams.seats], inputs)
         if settings.renormalize_logits and settings.num_beams > 1:
             log_sums = operations.log_sum_exp(logits)

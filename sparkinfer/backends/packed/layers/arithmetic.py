@@ -130,7 +130,7 @@ def _floating_precisions(setup: Setup) -> list[str]:
         return [setup.precision]
     fast, spec, gpu = setup.precision == "fast", setup.model.spec, setup.placement.gpu
     generates = spec.output is Output.GENERATED_TOKENS or (
-        spec.output is Output.OBJECTS and (setup.model.folder / "generation_config.json").exists()
+        spec.pipeline is not None and (setup.model.folder / "generation_config.json").exists()
     )
     if gpu is None:
         # Emulated bfloat16 is slower than float32.

@@ -1,0 +1,1 @@
+"""Whisper on the decoder: its sound, its rules and its transcripts."""

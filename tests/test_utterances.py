@@ -67,7 +67,7 @@ def saying(text, seconds, language="en", **more):
 
 
 def test_a_loop_is_heard_again_in_halves(task):
-    row, cut = heard(task, ENGLISH, lambda seconds, _: saying(" and so on," * (30 if seconds > 8 else 1), seconds))
+    row, cut = heard(task, ENGLISH, lambda seconds, _: saying(" and so on," * (30 if seconds > 6 else 1), seconds))
     assert (row["text"], cut) == ("and so on, and so on,", False)
     assert row["segments"][0]["end"] == row["segments"][1]["start"]
 
@@ -81,7 +81,7 @@ def test_a_loop_that_stays_is_said_once_and_counts_as_a_cut(task):
 
 def test_what_the_model_left_unfinished_is_heard_again(task):
     def model(seconds, _):
-        return saying("你好。", 4, "zh", resume_at=4.0) if seconds > 8 else saying("再见。", 30, "zh")
+        return saying("你好。", 4, "zh", resume_at=4.0) if seconds > 6 else saying("再见。", 30, "zh")
 
     row, _ = heard(task, ENGLISH, model)
     assert row["text"] == "你好。再见。"

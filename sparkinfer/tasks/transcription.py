@@ -21,7 +21,7 @@ from sparkinfer.sequences import Array, Items
 from sparkinfer.speech import Segment, Transcript, Utterance, may_have_speech, sample_sound
 from sparkinfer.tasks.base import Column, Columns, Encoded, Task
 from sparkinfer.tasks.languages import find_code
-from sparkinfer.tasks.utterances import cut_at_pauses, quietest_place
+from sparkinfer.tasks.utterances import cut_at_pauses, quietest_place, silent_lead
 
 _PARTS_A_ROUND = 48
 _SEGMENTS = pa.list_(pa.struct([("text", pa.string()), ("start", pa.float64()), ("end", pa.float64())]))
@@ -159,7 +159,10 @@ class Transcription(Task[_Progress]):
                 middle = quietest_place(part.samples, rate, count // 3, 2 * count // 3)
                 return self._heard([_Part(part.row, part.start, part.samples[:middle]), self._from(part, middle)])
             segments, recording.cut = [Segment(_without_loops(text), segments[0].start, segments[-1].end)], True
-        seconds = len(part.samples) / rate
+        seconds, first = len(part.samples) / rate, segments[0]
+        # Whisper starts its first segment within a second, however late the speech does.
+        if self.settings["timestamps"] and first.start + 1 < (lead := silent_lead(part.samples, rate)) < first.end:
+            segments[0] = first._replace(start=lead)
         for words, *times in segments:
             start, end = (round(part.start + min(time, seconds), 2) for time in times)
             recording.segments.append(Segment(words.strip(), start, end))

@@ -1,11 +1,12 @@
 """Cuts a recording at its pauses, so that the parts can be transcribed side by side."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from sparkinfer.sequences import Array
-from sparkinfer.speech import moving_average
+from sparkinfer.speech import may_have_speech, moving_average
 
 _FRAMES_A_SECOND = 100
 _SHORT_PAUSE, _LONG_PAUSE = 10, 40
@@ -32,6 +33,13 @@ def cut_at_pauses(blocks: Iterable[Array], rate: int, window_seconds: float) -> 
         yield from np.split(samples, [quietest_place(samples, rate, window // 2, count - least_rest)])
     elif count:
         yield np.concatenate(held)
+
+
+def silent_lead(samples: Array, rate: int) -> float:
+    """The seconds before anything that may be speech, in whole tenths."""
+    step = rate // 10
+    ends = range(step, len(samples), step)
+    return bisect_left(ends, True, key=lambda end: may_have_speech(samples[:end], rate)) / 10
 
 
 def quietest_place(samples: Array, rate: int, earliest: int, latest: int) -> int:

@@ -101,15 +101,11 @@ class WhisperRules:
 
     def _loops(self, ids: Array) -> bool:
         text = ids[ids < self._spec.end_id]
-        for period in range(1, len(text) // _LOOP_REPEATS + 1):
-            run = max(_LOOP_TOKENS, _LOOP_REPEATS * period)
-            if (
-                run <= len(text)
-                and text[-1] == text[-1 - period]
-                and (text[-run:-period] == text[period - run :]).all()
-            ):
-                return True
-        return False
+        if len(text) < _LOOP_TOKENS:
+            return False
+        periods = range(1, len(text) // _LOOP_REPEATS + 1)
+        runs = {period: max(_LOOP_TOKENS, _LOOP_REPEATS * period) for period in periods}
+        return any(np.array_equal(text[-run:-period], text[period - run :]) for period, run in runs.items())
 
 
 def _force(logits: Tensor, token: int) -> None:

@@ -5,6 +5,14 @@ import torch
 
 from sparkinfer.sequences import Array
 
+_CPU_GAP = 64
+"""Bytes between slots. A power of two apart, they would crowd into a few sets of the processor's cache."""
+
+
+def slot_bytes(shape: tuple[int, int, int], device: torch.device, dtype: torch.dtype) -> int:
+    layers, key_heads, head_size = shape
+    return 2 * layers * (key_heads * head_size * dtype.itemsize + _CPU_GAP * (device.type == "cpu"))
+
 
 class KeyValueCache:
     """A fixed pool of slots. Each holds one token's keys and values for every layer.
@@ -14,16 +22,16 @@ class KeyValueCache:
     """
 
     def __init__(self, slots: int, shape: tuple[int, int, int], device: torch.device, dtype: torch.dtype) -> None:
-        """`shape` is the layers, the key heads and the head size. On a CPU the pool is float32."""
-        layers, *token = shape
-        size = (2, layers, slots + 1, *token)
+        """`shape` is the layers, the key heads and the head size."""
+        layers, key_heads, head_size = shape
+        size = (2, layers, slots + 1, slot_bytes(shape, device, dtype) // (2 * layers * dtype.itemsize))
         # NumPy asks Linux for huge pages, and torch does not. Attention reads from all over the pool.
         pool = (
-            torch.from_numpy(np.empty(size, np.float32))
+            torch.from_numpy(np.empty(size, f"i{dtype.itemsize}")).view(dtype)
             if device.type == "cpu"
             else torch.empty(size, device=device, dtype=dtype)
         )
-        self.keys, self.values = pool
+        self.keys, self.values = pool[..., : key_heads * head_size].unflatten(3, (key_heads, head_size))
         self.keys[:, 0] = self.values[:, 0] = 0
         self.capacity = self.free = slots
         # A stack, so that the same memory is used again. On a CPU the rest is then never touched.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sparkinfer.backends.packed.architectures import describe
-from sparkinfer.backends.packed.decoder.cache import KeyValueCache
+from sparkinfer.backends.packed.decoder.cache import KeyValueCache, slot_bytes
 from sparkinfer.backends.packed.decoder.operations import Lookup, Operations
 from sparkinfer.backends.packed.decoder.vocabulary import Vocabulary
 from sparkinfer.backends.packed.layers.attention import Context, SelfAttention, SourceAttention
@@ -50,10 +50,11 @@ class DecoderNetwork:
         if self.device.type == "cpu":
             from sparkinfer.backends.packed.decoder.cpu_operations import CpuOperations
 
-            self.operations, self._cache_dtype = CpuOperations(own[0].head_size), torch.float32
+            exact = weights.arithmetic.precision == "float32"
+            self.operations, self._cache_dtype = CpuOperations(), torch.float32 if exact else torch.bfloat16
         narrow = Weights(model, replace(weights.arithmetic, precision=vocabulary_precision))
         self.vocabulary = Vocabulary(blueprint.vocabulary, narrow, self.operations)
-        self.slot_bytes = 2 * int(np.prod(self._slot_shape)) * self._cache_dtype.itemsize
+        self.slot_bytes = slot_bytes(self._slot_shape, self.device, self._cache_dtype)
 
     @property
     def has_encoder(self) -> bool:
@@ -87,16 +88,12 @@ class DecoderNetwork:
         return self._source_stack.embeddings(ids, position_ids)
 
     def read_prompts(self, work: Pass, cache: KeyValueCache) -> None:
-        """Many queries meet each key here, which suits torch's dense attention on any device."""
-        self._run(work, cache, Operations())
+        self.step(work, cache)
 
     def step(self, work: Pass, cache: KeyValueCache) -> Tensor:
         """The last hidden states."""
-        return self._run(work, cache, self.operations)
-
-    def _run(self, work: Pass, cache: KeyValueCache, operations: Operations) -> Tensor:
         embedded = self._stack.embeddings(work.tokens[0], work.tokens[1])
-        return self._stack(embedded, _CachedContext(work, cache, self._depths, operations))
+        return self._stack(embedded, _CachedContext(work, cache, self._depths, self.operations))
 
 
 class _CachedContext(Context):
@@ -121,9 +118,10 @@ class _CachedContext(Context):
 
     def _look_up(self, layer: SelfAttention | SourceAttention, query: Tensor, lookups: list[Lookup]) -> Tensor:
         keys, values = self._cache.keys[self._depths[layer]], self._cache.values[self._depths[layer]]
-        out: Tensor = keys.new_zeros(query.shape)  # The tokens that only fill up a pass are in no lookup.
+        wide = query if query.is_cuda else query.float()
+        out = wide.new_zeros(query.shape)  # The tokens that only fill up a pass are in no lookup.
         for lookup in lookups:
-            self._operations.attend(query.to(keys.dtype), keys, values, lookup, layer.pattern, out)
+            self._operations.attend(wide, keys, values, lookup, layer.pattern, out)
         return out.to(query.dtype)
 
 

@@ -36,7 +36,8 @@ class Operations:
             grouped = query[queries].view(groups, members, key_heads, -1, size).transpose(1, 2)
             mask = _mask(visible.repeat_interleave(grouped.shape[3], dim=1), slots.shape[1], pattern)
             key, value = (
-                x.index_select(0, slots.flatten()).view(*slots.shape, key_heads, size) for x in (keys, values)
+                x.index_select(0, slots.flatten()).view(*slots.shape, key_heads, size).to(query.dtype)
+                for x in (keys, values)
             )
             attended = scaled_dot_product_attention(
                 grouped.flatten(2, 3),

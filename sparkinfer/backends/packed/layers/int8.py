@@ -11,15 +11,13 @@ import torch
 from torch import Tensor
 
 from sparkinfer.backends import cpu
-from sparkinfer.backends.packed.layers.linear import ACTIVATE, Linear, fastest_linear
+from sparkinfer.backends.packed.layers.linear import ACTIVATE, Linear
 from sparkinfer.backends.packed.layers.trial import passes_trial
 
 BLOCK = 64
 """The channels of a norm's output that are rotated together."""
 SMALL_BLOCK = 32
 """For the outputs of attention and of activations, which are milder."""
-# A float32 of this size holds whole numbers only, in its low bits: adding it rounds, and converts.
-_ROUNDER = 1.5 * 2**23
 
 
 class Int8Linear(Linear):
@@ -34,8 +32,6 @@ class Int8Linear(Linear):
         self, integers: Tensor, scales: Tensor, block: int, bias: Tensor | None, activation: str = "none"
     ) -> None:
         self._block, self._scales = block, scales
-        # A scalar would keep torch from vectorising.
-        self._rounder = torch.full((len(integers),), _ROUNDER + self._zero)
         self._weight = self._lay_out(integers)
         self._bias, self._activate = bias, ACTIVATE[activation]
 
@@ -50,20 +46,15 @@ class Int8Linear(Linear):
 
     def _multiply(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The product, but for each token's scale; and those scales."""
-        x = _rotate(x, self._block)
-        scales = _scales(x)
-        return self._integer_product(x, scales.reciprocal()), scales
+        integers, scales = _rotate_and_round(x, self._block, self._zero)
+        return self._integer_product(integers), scales
 
     def _lay_out(self, integers: Tensor) -> Tensor:
         return integers
 
-    def _integer_product(self, x: Tensor, factors: Tensor) -> Tensor:
-        sums = torch._int_mm(self._rounded(x, factors).to(torch.int8), self._weight)
+    def _integer_product(self, integers: Tensor) -> Tensor:
+        sums = torch._int_mm(integers.view(torch.int8), self._weight)
         return sums.view(torch.float32).copy_(sums).mul_(self._scales)
-
-    def _rounded(self, x: Tensor, factors: Tensor) -> Tensor:
-        """Overwrites `x`. The whole numbers are in the low byte."""
-        return torch.addcmul(self._rounder, x, factors, out=x).view(torch.int32)
 
 
 class PrepackedInt8Linear(Int8Linear):
@@ -77,8 +68,7 @@ class PrepackedInt8Linear(Int8Linear):
         packed: Tensor = torch.ops.onednn.qlinear_prepack(integers.t().contiguous(), [1024, len(integers)])
         return packed
 
-    def _integer_product(self, x: Tensor, factors: Tensor) -> Tensor:
-        integers = self._rounded(x, factors).to(torch.uint8)
+    def _integer_product(self, integers: Tensor) -> Tensor:
         weight = self._weight, self._scales, self._zeros
         product: Tensor = torch.ops.onednn.qlinear_pointwise(
             integers, 1.0, self._zero, *weight, None, 1.0, 0, torch.float32, "none", [], ""
@@ -88,9 +78,8 @@ class PrepackedInt8Linear(Int8Linear):
 
 def quantize(weight: Tensor, block: int) -> tuple[Tensor, Tensor]:
     """The rotated weight as integers, shaped (inputs, outputs), and the scale of each output."""
-    weight = _rotate(weight.float(), block)
-    scales = _scales(weight)
-    return weight.div_(scales).round_().to(torch.int8).t().contiguous(), scales.squeeze(1)
+    integers, scales = _rotate_and_round(weight.float(), block, 0)
+    return integers.view(torch.int8).t().contiguous(), scales.squeeze(1)
 
 
 def int8_works() -> bool:
@@ -113,19 +102,20 @@ def _passes_trial(linear: type[Int8Linear], operator: str) -> bool:
     return passes_trial(operator, ours, lambda: x @ x.T, [], x.device, x.dtype)
 
 
-def _scales(rows: Tensor) -> Tensor:
-    return torch.maximum(rows.amax(1, keepdim=True), rows.amin(1, keepdim=True).neg_()).div_(127).clamp_(min=1e-30)
+def _rotate_and_round(rows: Tensor, block: int, zero: int) -> tuple[Tensor, Tensor]:
+    """Bytes, in which `zero` stands for 0, and each row's scale."""
+    from sparkinfer.backends.packed.kernels.compiling import compiled
+    from sparkinfer.backends.packed.kernels.rows import rotate_and_round
 
-
-def _rotate(rows: Tensor, block: int) -> Tensor:
-    return _hadamard(block)(rows.reshape(-1, block)).view(rows.shape)
+    integers, scales = torch.empty(rows.shape, dtype=torch.uint8), torch.empty(len(rows), 1)
+    kernel = compiled(rotate_and_round, "f4[:, ::1], f4[::1], f4, u1[:, ::1], f4[:, ::1]", BLOCK=block)
+    kernel(rows.contiguous().numpy(), rotation_factors(block).numpy(), zero, integers.numpy(), scales.numpy())
+    return integers, scales
 
 
 @cache
-def _hadamard(block: int) -> Linear:
-    matrix = torch.ones(1, 1)
-    while len(matrix) < block:
-        matrix = torch.kron(matrix, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
-    # Random signs, or a block of like values, such as GELU's, would gather into one channel.
+def rotation_factors(block: int) -> Tensor:
+    """Random signs, or a block of like values, such as GELU's, would gather into one channel."""
     signs = torch.randint(2, (block,), generator=torch.Generator().manual_seed(0)) * 2 - 1
-    return fastest_linear(matrix.device, matrix.dtype)(matrix * signs / block**0.5, None)
+    factors: Tensor = signs / block**0.5
+    return factors

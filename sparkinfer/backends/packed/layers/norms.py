@@ -24,10 +24,14 @@ def load_norm(norm: blueprint.Norm, weights: Weights, shift: Tensor | None = Non
 def _rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     if x.is_cuda:
         return rms_norm(x, weight.shape, weight, epsilon)
-    # On a CPU, torch's own takes five passes.
-    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-    scale: Tensor = length.square_().div_(len(weight)).add_(epsilon).rsqrt_()
-    return (x * scale).mul_(weight).to(x.dtype)
+    # On a CPU, torch's own takes five passes. Only a model that has this norm waits for Numba's import.
+    from sparkinfer.backends.packed.kernels import compiling, rows
+
+    flat = x.reshape(-1, len(weight)).float().contiguous()
+    out = torch.empty_like(flat)
+    kernel = compiling.compiled(rows.rms_norm, "f4[:, ::1], f4[::1], f4, f4[:, ::1]")
+    kernel(flat.numpy(), weight.float().numpy(), epsilon, out.numpy())
+    return out.view(x.shape).to(x.dtype)
 
 
 class ResidualNorm:

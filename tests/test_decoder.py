@@ -195,7 +195,9 @@ def test_only_a_row_that_cannot_fit_by_itself_fails(encoder, monkeypatch):
 @pytest.mark.parametrize("backend", ["transformers", "ctranslate2"])
 def test_the_other_backends_size_their_batches_for_the_outputs_too(encoder, monkeypatch, backend):
     folder = encoder("llama", "causal")
-    monkeypatch.setattr(KeyValueBudget, "of", lambda _: KeyValueBudget(*[200 * pair(folder).ours.slot_bytes] * 2))
+    cache = pair(folder).ours.new_cache(1)
+    token_bytes = cache.keys[:, 0].numel() * 2 * 4
+    monkeypatch.setattr(KeyValueBudget, "of", lambda _: KeyValueBudget(*[200 * token_bytes] * 2))
     job = plan(Generation, folder, {"backend": backend})
     loaded = registry.load(registry.BACKENDS[backend], job.setup(job.task(), Placement()))
     assert loaded.limits(Request(64, {"max_new_tokens": 25})) == (100, 4)

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from torch.nn.functional import rms_norm
 
 import sparkinfer
-from sparkinfer.backends.packed.kernels import compiling, rows
-from sparkinfer.backends.packed.layers import int8, norms
 from sparkinfer.backends.packed.decoder.cpu_operations import CpuOperations
 from sparkinfer.backends.packed.decoder.operations import Lookup, Operations
+from sparkinfer.backends.packed.kernels import compiling, rows
+from sparkinfer.backends.packed.layers import int8, norms
 from sparkinfer.backends.packed.layers.attention_kernels import Pattern
 from sparkinfer.backends.packed.layers.positions import BucketedBias
 
@@ -93,17 +93,18 @@ def test_rotating_and_rounding(block, blocks, seed):
     torch.manual_seed(seed)
     weight = torch.randn(4, blocks * block) * torch.tensor([[1e-6], [1], [1e6], [0]])
     hadamard = reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * (block.bit_length() - 1))
-    rotated = ((weight.view(-1, block) * int8.rotation_factors(block)) @ hadamard).view(weight.shape)
-    integers, scales = int8.quantize(weight, block)
+    integers, scales, factors = int8.quantize(weight, block)
+    rotated = ((weight / factors / block).view(-1, block) @ hadamard).view(weight.shape)
     torch.testing.assert_close(scales, rotated.abs().amax(1) / 127, atol=1e-29, rtol=1e-5)
     assert (integers.T - rotated / scales[:, None]).abs().max() <= 0.501
 
 
 @pytest.mark.parametrize("broken", [torch.nan, torch.inf, -torch.inf])
 def test_a_row_that_is_not_finite_has_a_scale_that_is_not(broken):
-    weight = torch.ones(3, 3 * int8.BLOCK)
-    weight[0, 5] = weight[1, -1] = broken
-    assert int8.quantize(weight, int8.BLOCK)[1].isfinite().tolist() == [False, False, True]
+    x = torch.ones(3, 3 * int8.BLOCK)
+    x[0, 5] = x[1, -1] = broken
+    scales = int8._rotate_and_round(x, torch.ones(x.shape[1]), int8.BLOCK, 0)[1]
+    assert scales.isfinite().flatten().tolist() == [False, False, True]
 
 
 def test_a_later_application_compiles_nothing_though_its_code_is_in_another_archive(tmp_path):

@@ -20,6 +20,11 @@ class CpuOperations(Operations):
     def __init__(self) -> None:
         self._bias_rows = cache(_bias_rows)
 
+    def store(self, cache: Tensor, slots: Tensor, new: Tensor) -> None:
+        """NumPy copies a row at a time, and torch a number."""
+        target, source = (x.flatten(1).view(torch.int16).numpy() for x in (cache, new.to(cache.dtype)))
+        target[slots.numpy()] = source
+
     def attend(
         self, query: Tensor, keys: Tensor, values: Tensor, lookup: Lookup, pattern: Pattern, out: Tensor
     ) -> None:

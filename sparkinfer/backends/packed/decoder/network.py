@@ -14,6 +14,7 @@ from sparkinfer.backends.packed.decoder.operations import Lookup, Operations
 from sparkinfer.backends.packed.decoder.vocabulary import Vocabulary
 from sparkinfer.backends.packed.layers.attention import Context, SelfAttention, SourceAttention
 from sparkinfer.backends.packed.layers.attention_kernels import Layout
+from sparkinfer.backends.packed.layers.feed_forward import FeedForward
 from sparkinfer.backends.packed.layers.packed_context import PackedContext, choose_kernels, rounded_up
 from sparkinfer.backends.packed.layers.stack import Stack
 from sparkinfer.backends.packed.layers.weights import Weights
@@ -45,6 +46,7 @@ class DecoderNetwork:
         # A source token and a written token never have the same slot, so both kinds of layer count from 0.
         self._depths: dict[SelfAttention | SourceAttention, int] = {layer: depth for depth, layer in enumerate(own)}
         self._depths |= {layer: depth for depth, layer in enumerate(self._source_layers)}
+        self._last_attention = own[-1]
         self._slot_shape = len(own), own[0].key_heads, own[0].head_size
         self.operations, self._cache_dtype = Operations(), weights.dtype
         if self.device.type == "cpu":
@@ -81,14 +83,20 @@ class DecoderNetwork:
         targets = self.upload(slots.astype(np.int64))
         for depth, layer in enumerate(self._source_layers):
             key, value = layer.keys_and_values(hidden)
-            _store(cache, depth, targets, key[: len(slots)], value[: len(slots)])
+            self.operations.store(cache.keys[depth], targets, key[: len(slots)])
+            self.operations.store(cache.values[depth], targets, value[: len(slots)])
 
     def embed_sources(self, sources: Sequences, ids: Tensor, position_ids: Tensor) -> Tensor:
         assert self._source_stack is not None
         return self._source_stack.embeddings(ids, position_ids)
 
     def read_prompts(self, work: Pass, cache: KeyValueCache) -> None:
-        self.step(work, cache)
+        """Nothing reads what follows the last layer's keys and values, so it is not computed."""
+        context = _CachedContext(work, cache, self._depths, self.operations)
+        x, last = self._stack.embeddings(work.tokens[0], work.tokens[1]), self._last_attention
+        for layer in self._stack.layers[: self._stack.layers.index(last)]:
+            x = layer(x) if isinstance(layer, FeedForward) else layer(x, context)
+        context.store(last, *last.project(x, context)[2:])
 
     def step(self, work: Pass, cache: KeyValueCache) -> Tensor:
         """The last hidden states."""
@@ -109,8 +117,12 @@ class _CachedContext(Context):
         self._cache, self._depths, self._operations = cache, depths, operations
 
     def attend(self, layer: SelfAttention, query: Tensor, key: Tensor, value: Tensor, one_query: bool) -> Tensor:
-        _store(self._cache, self._depths[layer], self._slots, key, value)
+        self.store(layer, key, value)
         return self._look_up(layer, query, self._work.lookups)
+
+    def store(self, layer: SelfAttention, key: Tensor, value: Tensor) -> None:
+        self._operations.store(self._cache.keys[self._depths[layer]], self._slots, key)
+        self._operations.store(self._cache.values[self._depths[layer]], self._slots, value)
 
     def attend_to_source(self, layer: SourceAttention, query: Tensor, one_query: bool) -> Tensor:
         assert self._work.source_lookup is not None
@@ -123,8 +135,3 @@ class _CachedContext(Context):
         for lookup in lookups:
             self._operations.attend(wide, keys, values, lookup, layer.pattern, out)
         return out.to(query.dtype)
-
-
-def _store(cache: KeyValueCache, depth: int, slots: Tensor, key: Tensor, value: Tensor) -> None:
-    for stored, new in ((cache.keys[depth], key), (cache.values[depth], value)):
-        stored.index_copy_(0, slots, new.to(stored.dtype))

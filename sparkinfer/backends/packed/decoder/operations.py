@@ -25,6 +25,9 @@ class Lookup(NamedTuple):
 
 
 class Operations:
+    def store(self, cache: Tensor, slots: Tensor, new: Tensor) -> None:
+        cache.index_copy_(0, slots, new.to(cache.dtype))
+
     def attend(
         self, query: Tensor, keys: Tensor, values: Tensor, lookup: Lookup, pattern: Pattern, out: Tensor
     ) -> None:

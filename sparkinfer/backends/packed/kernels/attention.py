@@ -15,7 +15,7 @@ from numba import float32, uint64
 from sparkinfer.backends.packed.kernels.vectors import LANES, Pointer, Vector, at, totals, unrolled
 from sparkinfer.sequences import Array
 
-HEAD_SIZE: int
+HEAD_SIZE = 0
 """Set on compiling."""
 _PEAK, _TOTAL, _FADE, _WEIGHTS = range(0, 4 * LANES, LANES)
 """A running softmax: its largest score, its sums, what the last block did to the earlier weights, and its own."""

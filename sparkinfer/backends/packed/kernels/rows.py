@@ -9,7 +9,7 @@ from numba import float32, uint64
 from sparkinfer.backends.packed.kernels.vectors import LANES, ROUNDER, Pointer, Vector, at, unrolled
 from sparkinfer.sequences import Array
 
-BLOCK: int
+BLOCK = 0
 """The channels that are rotated together. Set on compiling."""
 
 
@@ -24,13 +24,13 @@ def rms_norm(x: Array, weight: Array, epsilon: float, out: Array) -> None:
 
 
 def rotate_and_round(x: Array, factors: Array, zero: float, integers: Array, scales: Array) -> None:
-    """Each block of a row is multiplied by `factors`, and then by a Hadamard matrix."""
+    """A row is multiplied by `factors`, and then each of its blocks by a Hadamard matrix."""
     rotated, sizes = np.empty(x.shape[1], np.float32), np.empty(LANES, np.float32)
     for row in range(len(x)):
         for lane in range(LANES):
             sizes[lane] = 1e-28
         for start in range(0, x.shape[1], BLOCK):
-            _rotate(at(x, row, start), at(factors, 0), at(rotated, start), at(sizes, 0))
+            _rotate(at(x, row, start), at(factors, start), at(rotated, start), at(sizes, 0))
         _scale(at(sizes, 0), at(scales, row))
         for start in range(0, x.shape[1], LANES):
             _round(at(rotated, start), float32(1) / scales[row, 0], float32(ROUNDER) + zero, at(integers, row, start))

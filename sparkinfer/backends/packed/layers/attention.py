@@ -53,8 +53,14 @@ class SelfAttention:
         self._head_norms = [load_norm(head_norm, weights) for head_norm in described.head_norms or ()]
         self._output = weights.residual_linear(described.output, described.transposed)
 
-    def __call__(self, x: Tensor, context: Context, read: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, context: Context, read: Tensor | None = None) -> Tensor:
         """`read` has the index of each sequence's one token, if this layer narrows."""
+        residual, query, key, value = self.project(x, context, read)
+        attended = context.attend(self, query, key, value, one_query=read is not None)
+        return self._output.add_to(residual, attended.flatten(1))
+
+    def project(self, x: Tensor, context: Context, read: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The residual, the queries, the keys and the values."""
         residual, x = self._norm(x)
         projected = self._project(x).unflatten(1, (-1, self.head_size))
         query, key, value = projected.tensor_split([-2 * self.key_heads, -self.key_heads], dim=1)
@@ -72,8 +78,7 @@ class SelfAttention:
             if read is not None:
                 cosines, sines = cosines.index_select(0, read), sines.index_select(0, read)
             query = positions.rotate(query, (cosines, sines))
-        attended = context.attend(self, query, key, value, one_query=read is not None)
-        return self._output.add_to(residual, attended.flatten(1))
+        return residual, query, key, value
 
 
 class SourceAttention:
@@ -89,7 +94,7 @@ class SourceAttention:
     def keys_and_values(self, source: Tensor) -> tuple[Tensor, ...]:
         return self._key_value(source).view(len(source), 2, -1, self.head_size).unbind(1)
 
-    def __call__(self, x: Tensor, context: Context, one_query: bool) -> Tensor:
+    def __call__(self, x: Tensor, context: Context, one_query: bool = False) -> Tensor:
         residual, x = self._norm(x)
         attended = context.attend_to_source(self, self._query(x).unflatten(1, (-1, self.head_size)), one_query)
         return self._output.add_to(residual, attended.flatten(1))

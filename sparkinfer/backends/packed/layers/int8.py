@@ -21,7 +21,7 @@ SMALL_BLOCK = 32
 
 
 class Int8Linear(Linear):
-    """Takes and gives float32. `integers` and `scales` are from `quantize`, with the same `block`.
+    """Takes and gives float32. `integers`, `scales` and `factors` are from `quantize`, with the same `block`.
 
     It reads the integers where they lie, which may be a mapped file.
     """
@@ -29,9 +29,15 @@ class Int8Linear(Linear):
     _zero = 0
 
     def __init__(
-        self, integers: Tensor, scales: Tensor, block: int, bias: Tensor | None, activation: str = "none"
+        self,
+        integers: Tensor,
+        scales: Tensor,
+        factors: Tensor,
+        block: int,
+        bias: Tensor | None,
+        activation: str = "none",
     ) -> None:
-        self._block, self._scales = block, scales
+        self._block, self._scales, self._factors = block, scales, factors
         self._weight = self._lay_out(integers)
         self._bias, self._activate = bias, ACTIVATE[activation]
 
@@ -46,7 +52,7 @@ class Int8Linear(Linear):
 
     def _multiply(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The product, but for each token's scale; and those scales."""
-        integers, scales = _rotate_and_round(x, self._block, self._zero)
+        integers, scales = _rotate_and_round(x, self._factors, self._block, self._zero)
         return self._integer_product(integers), scales
 
     def _lay_out(self, integers: Tensor) -> Tensor:
@@ -76,10 +82,15 @@ class PrepackedInt8Linear(Int8Linear):
         return product
 
 
-def quantize(weight: Tensor, block: int) -> tuple[Tensor, Tensor]:
-    """The rotated weight as integers, shaped (inputs, outputs), and the scale of each output."""
-    integers, scales = _rotate_and_round(weight.float(), block, 0)
-    return integers.view(torch.int8).t().contiguous(), scales.squeeze(1)
+def quantize(weight: Tensor, block: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The rotated weight as integers, shaped (inputs, outputs); each output's scale; and each input's factor."""
+    weight = weight.float()
+    # A model tends to give small weights to a channel whose activations are large, so the two trade some of their size.
+    sizes = torch.linalg.vector_norm(weight, dim=0)
+    sizes = (sizes / sizes.mean().clamp(min=1e-30)).clamp_(min=1e-4).sqrt_()
+    signs = random_signs(block).repeat(weight.shape[1] // block) / block**0.5
+    integers, scales = _rotate_and_round(weight, signs / sizes, block, 0)
+    return integers.view(torch.int8).t().contiguous(), scales.squeeze(1), signs * sizes
 
 
 def int8_works() -> bool:
@@ -102,20 +113,17 @@ def _passes_trial(linear: type[Int8Linear], operator: str) -> bool:
     return passes_trial(operator, ours, lambda: x @ x.T, [], x.device, x.dtype)
 
 
-def _rotate_and_round(rows: Tensor, block: int, zero: int) -> tuple[Tensor, Tensor]:
+def _rotate_and_round(rows: Tensor, factors: Tensor, block: int, zero: int) -> tuple[Tensor, Tensor]:
     """Bytes, in which `zero` stands for 0, and each row's scale."""
     from sparkinfer.backends.packed.kernels.compiling import compiled
     from sparkinfer.backends.packed.kernels.rows import rotate_and_round
 
     integers, scales = torch.empty(rows.shape, dtype=torch.uint8), torch.empty(len(rows), 1)
     kernel = compiled(rotate_and_round, "f4[:, ::1], f4[::1], f4, u1[:, ::1], f4[:, ::1]", BLOCK=block)
-    kernel(rows.contiguous().numpy(), rotation_factors(block).numpy(), zero, integers.numpy(), scales.numpy())
+    kernel(rows.contiguous().numpy(), factors.numpy(), zero, integers.numpy(), scales.numpy())
     return integers, scales
 
 
-@cache
-def rotation_factors(block: int) -> Tensor:
-    """Random signs, or a block of like values, such as GELU's, would gather into one channel."""
-    signs = torch.randint(2, (block,), generator=torch.Generator().manual_seed(0)) * 2 - 1
-    factors: Tensor = signs / block**0.5
-    return factors
+def random_signs(block: int) -> Tensor:
+    """Without them a block of like values, such as GELU's, would gather into one channel."""
+    return torch.randint(2, (block,), generator=torch.Generator().manual_seed(0)) * 2 - 1

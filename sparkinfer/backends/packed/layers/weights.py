@@ -101,9 +101,11 @@ class Weights:
         bias = None if bias is None else bias.to(self.device, arithmetic.dtype)
         if not arithmetic.quantized or parts[0].shape[1] % block:
             return arithmetic.linear(self._joined(names, parts, arithmetic.dtype), bias, activation)
-        integers, scales = self._converted(names, parts, ("int8", block), partial(quantize, block=block))
+        integers, scales, factors = self._converted(
+            names, parts, ("balanced int8", block), partial(quantize, block=block)
+        )
         linear = PrepackedInt8Linear if arithmetic.prepacked else Int8Linear
-        return linear(integers, scales, block, bias, activation)
+        return linear(integers, scales, factors, block, bias, activation)
 
     def _joined(self, names: tuple[str, ...], parts: list[Tensor], dtype: torch.dtype) -> Tensor:
         first = parts[0]

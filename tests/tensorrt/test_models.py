@@ -14,6 +14,7 @@ from sparkinfer.tasks.classification import Classification
 from sparkinfer.tasks.embedding import Embedding
 from sparkinfer.tasks.ner import Ner
 from tests.helpers import assert_same_entities, assert_same_labels, pipeline, run, runner, unload_all
+from tests.pictures import FILES
 from tests.tiny import SENTENCES, users_onnx
 
 TEXTS = [*SENTENCES, " ".join(SENTENCES)]
@@ -46,6 +47,16 @@ def test_each_task_equals_torch(gpu, encoder):
     chosen = {"pooling": "cls", "dimensions": 8, "normalize": True}
     ours = run(Embedding, model, TEXTS, options=FLOAT32, **chosen)
     np.testing.assert_allclose(ours, run(Embedding, model, TEXTS, **chosen), atol=1e-4)
+
+
+def test_an_image_encoder_equals_torch_when_built_on_the_node_or_ahead(gpu, vision_model, tmp_path):
+    model = vision_model("ViT")
+    expected = run(Classification, model, FILES)
+    assert_same_labels(run(Classification, model, FILES, options={"backend": "tensorrt"}), expected, 1e-2)
+    options = {"engine": build_engine(model, tmp_path / "vit.trt", precision="float32")}
+    assert_same_labels(run(Classification, model, FILES, options=options, on="tensorrt"), expected)
+    with pytest.raises(EngineError, match="On sample images"):
+        run(Embedding, model, FILES, options=options)
 
 
 def test_the_default_is_half_precision_at_any_batch_size_and_is_built_once(gpu, encoder, builds):

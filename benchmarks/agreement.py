@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import scores
-from benchmarks.cases import CASES
+from benchmarks.cases import CASES, read
 from benchmarks.recipes import recipe
 from benchmarks.workload import session
 
@@ -29,25 +29,40 @@ STEPS = {
     "bart_mnli": 50,
     "summarization": 4,
     "generation": 20,
-    "t5_base": 15,
+    "t5_base": 50,
     "bart_cnn": 8,
     "flan": 15,
     "chat": 15,
 }
+COUNTS = {"translation": 1020, "t5_base": 60, "bart_cnn": 14} | dict.fromkeys(
+    ("summarization", "generation", "flan", "chat"), 200
+)
+"""For these, the rows after every nth follow, up to this count."""
 JOINED = "ner_joined"
 SAVED = Path("build/references")
 
 
 def reference(name, rows):
     """Slow, and so kept between runs. Sorted rows pad less, and give the same answers."""
-    file = SAVED / f"{name}-{len(rows)}.json"
-    if not file.exists():
-        columns = CASES[name].columns
-        order = np.argsort([len(row[columns[-1]]) for row in rows])
-        results = recipe(name, dtype="float32")(8, *([rows[i][column] for i in order] for column in columns))
+    file = SAVED / f"{name}.json"
+    known = json.loads(file.read_text()) if file.exists() else {}
+    keys = [json.dumps([row[column] for column in CASES[name].columns]) for row in rows]
+    if new := sorted(set(keys) - known.keys(), key=len):
+        results = recipe(name, dtype="float32")(8, *map(list, zip(*map(json.loads, new), strict=True)))
         SAVED.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps([results[i] for i in np.argsort(order)], default=lambda x: x.tolist()))
-    return json.loads(file.read_text())
+        file.write_text(json.dumps(known | dict(zip(new, results, strict=True)), default=lambda x: x.tolist()))
+        known = json.loads(file.read_text())
+    return [known[key] for key in keys]
+
+
+def sample(name, data):
+    rows, step = CASES[name].rows(data), STEPS.get(name, 1)
+    if name not in COUNTS:
+        return rows[::step]
+    chosen = [row for first in range(step) for row in rows[first::step]]
+    if name == "summarization":  # There are too few articles.
+        chosen += read(data, "reviews")
+    return chosen[: COUNTS[name]]
 
 
 def through_spark(spark, name, rows, options):
@@ -124,7 +139,8 @@ def main():
         if name == JOINED:
             score_joined(spark, arguments.data, options | ({"precision": "fast"} if arguments.fast else {}))
             continue
-        rows = CASES[name].rows(arguments.data)[:: arguments.every or (1 if arguments.fast else STEPS.get(name, 1))]
+        every = arguments.every or arguments.fast
+        rows = CASES[name].rows(arguments.data)[::every] if every else sample(name, arguments.data)
         theirs = through_spark(spark, name, rows, options)[1] if arguments.fast else reference(name, rows)
         backend, ours = through_spark(spark, name, rows, options | ({"precision": "fast"} if arguments.fast else {}))
         print(f"{name}, {len(rows)} rows, {backend}: {compare(name, rows, ours, theirs)}", flush=True)

@@ -1,4 +1,4 @@
-"""The experts: hand-tuned UDFs with sorted batches, on ONNX Runtime or CTranslate2 at float32, or on OpenVINO."""
+"""The experts: hand-tuned UDFs with sorted batches, on ONNX Runtime or CTranslate2, or on OpenVINO."""
 
 import json
 import sys
@@ -62,7 +62,7 @@ def convert(name):
 
 
 @cache
-def expert(name, openvino):
+def expert(name, openvino=False, compute_type="float32"):
     """A function from the tokens in a batch and a list of texts to results."""
     import tokenizers
 
@@ -72,14 +72,14 @@ def expert(name, openvino):
     tokenizer.no_padding()
     tokenizer.enable_truncation(256 if case.factory == "embedding_udf" else 512)
     if case.factory == "translation_udf":
-        return _translator(folder, tokenizer)
+        return _translator(folder, tokenizer, compute_type)
     return _encoder((_openvino if openvino else _onnx_runtime)(folder), folder, tokenizer, case.factory)
 
 
-def _translator(folder, tokenizer):
+def _translator(folder, tokenizer, compute_type):
     import ctranslate2
 
-    translator = ctranslate2.Translator(str(folder), compute_type="float32", intra_threads=1)
+    translator = ctranslate2.Translator(str(folder), compute_type=compute_type, intra_threads=1)
 
     def run(budget, texts):
         sources = [e.tokens for e in tokenizer.encode_batch([TRANSLATE + text for text in texts])]

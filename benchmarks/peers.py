@@ -5,12 +5,13 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
+from pyspark import TaskContext
 from pyspark.sql import functions as F
 
-from benchmarks import experts
+from benchmarks import chat_experts, experts
 from benchmarks.cases import CASES
 from benchmarks.recipes import SCHEMAS, recipe
-from benchmarks.timing import fastest
+from benchmarks.timing import fastest, seconds
 
 BATCH_SIZES = {
     "summarization": (2, 6),
@@ -29,6 +30,15 @@ def best_size(make, name, sizes, rows):
     return fastest({s: lambda r, s=s: make(name)(s, *map(list, zip(*r, strict=True))) for s in sizes}, rows)
 
 
+def remembered(name, peer, tune):
+    """Tuning takes minutes, so its outcome is kept between runs."""
+    file = experts.FOLDER / f"{name}, {peer}.json"
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(tune()))
+    return json.loads(file.read_text())
+
+
 def plain_udf(make, name, size):
     schema = SCHEMAS[CASES[name].factory]
 
@@ -39,16 +49,47 @@ def plain_udf(make, name, size):
     return F.pandas_udf(run, schema)
 
 
-def expert_udfs(name, rows):
-    factory, udfs = CASES[name].factory, {}
-    if name in experts.CASE_NAMES:
+def expert_udfs(name, rows, servers):
+    """`servers` is an ExitStack, which stops those that the UDFs call."""
+    makers, sizes = {}, experts.SIZES
+    if name == "chat":
+        kinds, sizes = {"expert": "float32", "CTranslate2 at int8": "int8"}, chat_experts.SIZES
+        makers = {label: partial(chat_experts.static_prompt, compute_type=kind) for label, kind in kinds.items()}
+    elif name in experts.CASE_NAMES:
         experts.convert(name)
-        for label, openvino in {"expert": False, "OpenVINO": True}.items():
-            if not (openvino and factory == "translation_udf"):
-                make = partial(experts.expert, openvino=openvino)
-                udfs[label] = plain_udf(make, name, best_size(make, name, experts.SIZES, rows))
-        experts.expert.cache_clear()
+        makers = {"expert": experts.expert}
+        if CASES[name].factory == "translation_udf":
+            makers["CTranslate2 at int8"] = partial(experts.expert, compute_type="int8")
+        else:
+            makers["OpenVINO"] = partial(experts.expert, openvino=True)
+    udfs = {
+        label: plain_udf(make, name, remembered(name, label, partial(best_size, make, name, sizes, rows)))
+        for label, make in makers.items()
+    }
+    experts.expert.cache_clear()
+    chat_experts.static_prompt.cache_clear()
+    if name == "chat":
+        for label, kind in {"llama.cpp": "F32", "llama.cpp at int8": "Q8_0"}.items():
+            slots = remembered(name, label, partial(_best_slots, name, kind, [text for (text,) in rows]))
+            ports = [servers.enter_context(chat_experts.llama_server(name, kind, slots)) for _ in range(2)]
+            udfs[label] = _client_udf(name, ports)
     return udfs
+
+
+def _best_slots(name, kind, texts):
+    times = {}
+    for slots in chat_experts.SIZES:
+        with chat_experts.llama_server(name, kind, slots) as port:
+            chat_experts.ask(name, port, texts[:slots])
+            times[slots] = seconds(chat_experts.ask, name, port, texts[-max(chat_experts.SIZES) :])
+    return min(times, key=times.get)
+
+
+def _client_udf(name, ports):
+    def run(texts):
+        return pd.Series(chat_experts.ask(name, ports[TaskContext.get().partitionId()], texts.tolist()))
+
+    return F.pandas_udf(run, "string")
 
 
 def recipe_udfs(spark, name, rows, folder, wrappers):
@@ -57,7 +98,7 @@ def recipe_udfs(spark, name, rows, folder, wrappers):
     from pyspark.ml.functions import predict_batch_udf
     from pyspark.sql.types import DataType
 
-    size = best_size(recipe, name, BATCH_SIZES.get(name, (1, 4, 16)), rows)
+    size = remembered(name, "recipe", partial(best_size, recipe, name, BATCH_SIZES.get(name, (1, 4, 16)), rows))
     recipe.cache_clear()
     if not wrappers:
         return {"recipe": plain_udf(recipe, name, size)}

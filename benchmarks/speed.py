@@ -1,9 +1,11 @@
 """Times us through Spark local[2], warm, in turns with the peers."""
 
+from contextlib import ExitStack
 from statistics import median
 
 from benchmarks import peers
 from benchmarks.cases import CASES
+from benchmarks.recipes import SCHEMAS
 from benchmarks.timing import report, seconds
 from benchmarks.workload import ROWS, for_round, frame_of, halves, job, thinned
 
@@ -23,10 +25,15 @@ _WITH_WRAPPERS = (
 
 def measure(spark, name, data, folder, rounds):
     """The rows a second of each rival."""
+    with ExitStack() as servers:
+        return _in_turns(spark, name, data, folder, rounds, servers)
+
+
+def _in_turns(spark, name, data, folder, rounds, servers):
     case, (tuning, rows), (count, slow_count) = CASES[name], halves(name, data), ROWS[name]
     udf = case.udf()
     quick = {label: case.udf(**options) for label, options in _variants(case).items()}
-    quick |= peers.expert_udfs(name, tuning[: count // (3 if case.factory == "translation_udf" else 8)])
+    quick |= peers.expert_udfs(name, tuning[: count // (3 if SCHEMAS[case.factory] == "string" else 8)], servers)
     sample = max(slow_count // 6, *peers.BATCH_SIZES.get(name, [16]))
     slow = peers.recipe_udfs(spark, name, tuning[:sample], folder, name in _WITH_WRAPPERS) if case.has_peers else {}
     for group, size in ((quick, count // 2), (slow, 4)):
@@ -50,7 +57,4 @@ def _variants(case):
         return {"sparkinfer": {}, "general path": {"backend": "transformers"}}
     if case.shape:  # CTranslate2's own converter needs the real tokenizer.
         return {"sparkinfer": {}, "CTranslate2": {"backend": "ctranslate2"}}
-    variants = {"sparkinfer": {}, "fast": {"precision": "fast"}}
-    if case.factory == "translation_udf":
-        variants["CTranslate2 at int8"] = {"backend": "ctranslate2", "precision": "fast"}
-    return variants
+    return {"sparkinfer": {}, "fast": {"precision": "fast"}}

@@ -28,7 +28,10 @@ _PEERS = {
     "recipe": "pipeline",
     **{name: name for name in ("predict_batch_udf", "spark_udf")},
     "expert": "tuned ONNX Runtime or CTranslate2",
-    **{name: name for name in ("OpenVINO", "CTranslate2", "CTranslate2 at int8", "general path")},
+    **{
+        name: name
+        for name in ("OpenVINO", "CTranslate2", "CTranslate2 at int8", "llama.cpp", "llama.cpp at int8", "general path")
+    },
 }
 _INTERFACES = ("with_inference", "SQL", "Connect", "streaming", "MLflow", "command")
 

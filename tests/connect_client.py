@@ -27,6 +27,8 @@ contacts = spark.createDataFrame([("Köln: a@b.io",)], "text string")
 masks = [sparkinfer.redaction_udf(tagger)("text"), sparkinfer.redaction_udf()("text")]
 found["masked"] = contacts.select(*masks, sparkinfer.redact("text", sparkinfer.ner_udf(tagger)("text"))).first()
 found["each"] = [item.asDict() for item in texts.select(sparkinfer.each(udf)(functions.array("text"))).first()[0]]
+stage = sparkinfer.ml.InferenceTransformer(sparkinfer.embedding_udf(tagger, dimensions=4), asVector=True)
+found["vector_size"] = stage.transform(contacts).first().result.size
 balanced = sparkinfer.rebalance(spark.range(0, 1000, 1, 1))
 found["partitions"] = balanced.select(functions.spark_partition_id()).distinct().count()
 found["engine_type"] = from_arrow_type(arrow_type("a int")).simpleString()

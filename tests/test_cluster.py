@@ -15,7 +15,7 @@ import pyspark
 import pytest
 from pyspark.sql import functions as F
 
-from sparkinfer import build_engine, classification_udf, metrics, rebalance, tensorrt_udf, with_inference
+from sparkinfer import build_engine, classification_udf, each, metrics, rebalance, tensorrt_udf, with_inference
 from sparkinfer.tasks.classification import Classification
 from sparkinfer.tasks.redaction import Redaction
 from tests.helpers import assert_same_labels, collected, run
@@ -97,6 +97,7 @@ def test_each_task_runs_on_the_gpu_that_spark_gave_it(spark, doubling):
     assert [row[1] for row in rows] == [[2 * i, 2] for i in range(12)]
     assert {row[2] for row in rows} == {'[["0"], 0]', '[["1"], 1]'}
     assert metrics(udf).devices == {"cuda:0", "cuda:1"}
+    assert collected(numbers(spark, 1, 1).select(each(udf)(F.array("x", "x")))) == [[[0, 2], [0, 2]]]
 
 
 def test_executors_that_cannot_see_the_drivers_files_build_one_engine_and_equal_torch(spark, encoder, tmp_path, node):
@@ -170,6 +171,7 @@ def test_spark_connect_gives_the_same_results(spark, encoder, tmp_path):
     for name in ("select", "sql", "with_inference"):
         assert_same_labels(found[name], expected)
     assert_same_labels(found["each"], expected[:1])
+    assert found["vector_size"] == 4
     assert (found["partitions"], found["engine_type"]) == (12, "struct<a:int>")
     assert found["masked"][:2] == [*run(Redaction, tagger, ["Köln: a@b.io"]), "Köln: [EMAIL]"]
     assert "[" in found["masked"][2]

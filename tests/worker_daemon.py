@@ -11,10 +11,14 @@ if __name__ == "__main__":
     # The archives of pyspark have no bytecode, and are read again at every task. The installed package is the same.
     sys.path[:] = [path for path in sys.path if not path.endswith((".zip", ".jar"))]
 
-    import pandas  # noqa: F401
-    import pyarrow  # noqa: F401
-    import torch  # noqa: F401
+    from numba.core.registry import cpu_target
     from pyspark import daemon, worker  # noqa: F401
 
+    # Each worker would compile these from the archive that the driver sends. test_cluster's workers still do.
+    import sparkinfer.backends.packed.decoder.model
+    import sparkinfer.backends.packed.encoder
+    import sparkinfer.spark.model_udf  # noqa: F401
+
+    cpu_target.target_context.refresh()  # Numba does this before it reads its first compiled function.
     gc.freeze()
     daemon.manager()

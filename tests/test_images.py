@@ -9,11 +9,13 @@ from sparkinfer import EngineError, ModelError, OptionError, export_onnx
 from sparkinfer.backends.base import Placement
 from sparkinfer.runner import saving
 from sparkinfer.runner.job import plan
+from sparkinfer.runner.loaded import _loaded
 from sparkinfer.runner.runner import Runner
 from sparkinfer.tasks.classification import Classification
 from sparkinfer.tasks.embedding import Embedding
 from sparkinfer.tasks.zero_shot import ZeroShot
-from tests.helpers import assert_same_labels, pipeline, run, runner
+from tests import simulated_cuda
+from tests.helpers import assert_same_labels, pipeline, run, runner, unload_all
 from tests.pictures import FILES, as_file, opened, picture
 from tests.tiny import SENTENCES
 
@@ -134,11 +136,21 @@ def test_bad_files_fail_alone_in_any_chunk(vision_model):
     assert ours.run([b"no", b"images"]).field("error").null_count == 0
 
 
-@pytest.mark.parametrize("family", ["ViT", "ResNet", "ConvNext"])
-def test_fast_keeps_the_labels(vision_model, family):
-    model = vision_model(family)
+@pytest.mark.parametrize(("family", "changes"), [("ViT", {"num_attention_heads": 1}), ("ResNet", {}), ("ConvNext", {})])
+def test_fast_keeps_the_labels(vision_model, family, changes):
+    model = vision_model(family, **changes)
     ours = run(Classification, model, FILES, options={"precision": "fast"})
     assert_same_labels(ours, run(Classification, model, FILES), tolerance=0.05)
+
+
+@pytest.mark.parametrize("family", ["ViT", "ResNet", "ConvNext"])
+def test_a_gpu_takes_half_precision(vision_model, family):
+    model = vision_model(family)
+    with simulated_cuda.installed():
+        ours = runner(Classification, model, gpu=0).run(FILES).to_pylist()
+        assert [loaded.precision for loaded in _loaded.values()][-1] == "float16"
+        unload_all()
+    assert_same_labels(ours, run(Classification, model, FILES), tolerance=1e-2)
 
 
 @pytest.mark.parametrize("family", ["ViT", "ResNet"])

@@ -14,11 +14,13 @@ from hypothesis import strategies as st
 from torch.nn.functional import rms_norm
 
 import sparkinfer
+from sparkinfer.backends import cpu
 from sparkinfer.backends.packed.decoder.cpu_operations import CpuOperations
 from sparkinfer.backends.packed.decoder.operations import Lookup, Operations
 from sparkinfer.backends.packed.kernels import compiling, rows
 from sparkinfer.backends.packed.layers import int8, norms
-from sparkinfer.backends.packed.layers.attention_kernels import Pattern
+from sparkinfer.backends.packed.layers.attention_kernels import Layout, Pattern, by_length
+from sparkinfer.backends.packed.layers.patch_attention import among_patches
 from sparkinfer.backends.packed.layers.positions import BucketedBias
 
 SEEDS = st.integers(0, 999)
@@ -118,3 +120,22 @@ def test_a_later_application_compiles_nothing_though_its_code_is_in_another_arch
     )
     said = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=os.environ | {"PYTHONPATH": archive})
     assert said == b"True 1 0\n"
+
+
+@pytest.mark.skipif(not cpu.has_bfloat16(), reason="The kernel needs AVX-512's bfloat16 instruction.")
+@pytest.mark.parametrize(("length", "size", "dtype"), [(197, 64, torch.float32), (50, 32, torch.bfloat16)])
+def test_attention_among_patches_is_torchs(length, size, dtype):
+    projected = torch.randn(2 * length, 3, 2, size, generator=torch.Generator().manual_seed(0)).to(dtype)
+    arguments = Layout(torch.arange(3) * length, length, [length] * 2), Pattern(0.2), False
+    expected = by_length(*projected.float().unbind(1), *arguments)
+    torch.testing.assert_close(among_patches(*projected.unbind(1), *arguments), expected.to(dtype), atol=0.03, rtol=0)
+
+
+def test_the_fused_gelu_is_torchs():
+    x, scales, bias = (
+        torch.linspace(-30, 30, 640).view(10, 64),
+        torch.linspace(0.5, 2, 10)[:, None],
+        torch.arange(64) / 9,
+    )
+    expected = torch.nn.functional.gelu(x * scales + bias)
+    torch.testing.assert_close(int8._scale_and_gelu(x, scales, bias), expected, atol=2e-4, rtol=0)

@@ -36,7 +36,6 @@ SIZES = {
 ARGUMENTS = {
     "zero_shot_udf": {"labels": ["a", "b"]},
     "translation_udf": {"source_lang": "en", "target_lang": "fr"},
-    "zero-shot-image-classification": {"parameters": {"candidate_labels": ["a", "b"]}},
 }
 PREPROCESSORS = {
     "vit": "ViTImageProcessor",

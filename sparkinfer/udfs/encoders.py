@@ -1,6 +1,7 @@
 """The factories whose models read a text once: labels, entities, answers, vectors and pieces.
 
-In each, `model` is a Hub name, a folder, an MLflow URI, or a pipeline or model in memory.
+In each, `model` is a Hub name, a folder, an MLflow URI, or a pipeline or model in memory. Images and
+recordings are the bytes of their files, in a binary column.
 """
 
 from collections.abc import Sequence
@@ -24,7 +25,7 @@ from sparkinfer.tasks.zero_shot import HYPOTHESIS, ZeroShot
 def classification_udf(
     model: ModelName, top_k: int | None = default(None), **options: Unpack[CommonOptions]
 ) -> ModelUdf:
-    """A UDF from a text, or a pair of texts, to `struct<label, score>`.
+    """A UDF from a text, a pair of texts, an image or a recording to `struct<label, score>`.
 
     Args:
         top_k: Adds the field `scores`, with this many labels, best first.
@@ -58,7 +59,7 @@ def embedding_udf(
     pooling: PoolingMode | None = default(None),
     **options: Unpack[CommonOptions],
 ) -> ModelUdf:
-    """A UDF from a text to its vector, an `array<float>`.
+    """A UDF from a text or an image to its vector, an `array<float>`. CLIP's kind takes either.
 
     Args:
         prompt: Text to put before each row, such as "query: ", or the name of a prompt that the model
@@ -80,12 +81,15 @@ def zero_shot_udf(
     top_k: int | None = default(None),
     **options: Unpack[CommonOptions],
 ) -> ModelUdf:
-    """A UDF from a text to the best of `labels`, as `struct<label, score>`, by a model of entailment.
+    """A UDF from a text or an image to the best of `labels`, as `struct<label, score>`.
+
+    A text needs a model of entailment, and an image one of CLIP's kind.
 
     Args:
         labels: The names to choose among.
         multi_label: Scores each label alone, and adds the field `scores` with all of them.
-        hypothesis_template: The sentence that the text should entail, with `{}` for the label.
+        hypothesis_template: The sentence that the text should entail, with `{}` for the label. For an image
+            the default is "This is a photo of {}."
         top_k: Adds the field `scores`, with this many labels, best first.
     """
     arguments = {"multi_label": multi_label, "hypothesis_template": hypothesis_template, "top_k": top_k}

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,12 +11,13 @@ from torch.nn.functional import max_pool2d
 from sparkinfer.backends.base import Setup
 from sparkinfer.backends.packed import vision_blueprint
 from sparkinfer.backends.packed.architectures import describe_vision
-from sparkinfer.backends.packed.blueprint import Dense, Reads
+from sparkinfer.backends.packed.blueprint import Attention, Dense, Reads
 from sparkinfer.backends.packed.layers.arithmetic import Arithmetic
 from sparkinfer.backends.packed.layers.attention_kernels import Layout
-from sparkinfer.backends.packed.layers.convolution import load_convolution
+from sparkinfer.backends.packed.layers.convolution import ResidualBlock, load_convolution
 from sparkinfer.backends.packed.layers.media_model import MediaModel
 from sparkinfer.backends.packed.layers.packed_context import PackedContext, choose_kernels
+from sparkinfer.backends.packed.layers.patch_attention import among_patches, suits
 from sparkinfer.backends.packed.layers.patches import AttentionPooling, Patches
 from sparkinfer.backends.packed.layers.rescaled_weights import RescaledWeights
 from sparkinfer.backends.packed.layers.stack import Stack
@@ -50,10 +52,10 @@ class _Network(ABC):
 
     @abstractmethod
     def features(self, pixels: Tensor) -> Tensor:
-        """One vector for each image."""
+        """One vector for each image, from float32."""
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        x = self.features(inputs[PIXELS].to(self._device, self._dtype))
+        x = self.features(inputs[PIXELS].to(self._device))
         for step in self._head:
             x = step(x.to(self._dtype))
         return self._pooler.finish(x.float()) if self._pooler else x
@@ -67,11 +69,14 @@ class _Transformer(_Network):
         self._reads = Reads.FIRST if described.pooling == ("cls",) else Reads.EVERY
         self._stack = Stack(described.stack, weights, self._reads)
         self._kernels = choose_kernels([self._stack], weights)
+        attention = described.stack.layers[0]
+        if isinstance(attention, Attention) and suits(weights, attention.head_size, self._patches.length):
+            self._kernels = dict.fromkeys(self._kernels, among_patches)
         pooling = described.pooling
         self._pooling = pooling if isinstance(pooling, tuple) else AttentionPooling(pooling, weights)
 
     def features(self, pixels: Tensor) -> Tensor:
-        x = self._patches(pixels)
+        x = self._patches(pixels.to(self._dtype))
         count, length, _ = x.shape
         bounds = torch.arange(count + 1, dtype=torch.int32, device=x.device) * length
         places = torch.arange(count * length, device=x.device) % length
@@ -84,20 +89,14 @@ class _Transformer(_Network):
 class _ResidualNetwork(_Network):
     def __init__(self, model: Model, described: vision_blueprint.ResidualNetwork, weights: Weights) -> None:
         super().__init__(model, described.head, weights)
-        self._stem, self._pooling = load_convolution(described.stem, weights), described.pooling
-        self._blocks = [
-            (
-                [load_convolution(layer, weights) for layer in block.branch],
-                load_convolution(block.shortcut, weights) if block.shortcut else None,
-            )
-            for block in described.blocks
-        ]
+        # Five sixths of bfloat16's error in ResNet-50 arise in the stem and the first block.
+        exact = Weights(model, replace(weights.arithmetic, precision="float32"))
+        self._stem, self._pooling = load_convolution(described.stem, exact), described.pooling
+        first, *others = described.blocks
+        self._blocks = [ResidualBlock(first, exact), *(ResidualBlock(block, weights) for block in others)]
 
     def features(self, pixels: Tensor) -> Tensor:
         x = max_pool2d(self._stem(pixels.contiguous(memory_format=torch.channels_last)), 3, stride=2, padding=1)
-        for (*first, last), shortcut in self._blocks:
-            residual = shortcut(x, relu=False) if shortcut else x
-            for convolve in first:
-                x = convolve(x)
-            x = last.add_to(residual, x)
+        for block in self._blocks:
+            x = block(x).to(self._dtype)
         return pool_patches(as_tokens(x), self._pooling)

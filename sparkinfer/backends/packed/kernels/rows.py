@@ -11,6 +11,8 @@ from sparkinfer.sequences import Array
 
 BLOCK = 0
 """The channels that are rotated together. Set on compiling."""
+_GELU = (-1.245189e-09, 1.00624e-07, -3.564912e-06, 7.361895e-05, -0.0009973599, 0.00946916, -0.06581906, 0.3986284)
+"""Up to 4, the normal distribution function is 1/2 plus x times this polynomial in x squared. GELU is within 2e-4."""
 
 
 def rms_norm(x: Array, weight: Array, epsilon: float, out: Array) -> None:
@@ -64,3 +66,18 @@ def _scale(sizes: Pointer, out: Pointer) -> None:
 @unrolled
 def _round(x: Pointer, factor: Any, rounder: Any, out: Pointer) -> None:
     out.store(x.load() * factor + rounder)
+
+
+def scale_and_gelu(x: Array, scales: Array, bias: Array) -> None:
+    """In place: GELU of each row times its scale, plus `bias`. A row is a whole number of vectors."""
+    for row in range(len(x)):
+        for start in range(0, x.shape[1], LANES):
+            _gelu(at(x, row, start), scales[row, 0], at(bias, start))
+
+
+@unrolled
+def _gelu(x: Pointer, scale: Any, bias: Pointer) -> None:
+    inputs = x.load() * scale + bias.load()
+    squares = inputs * inputs
+    series = reduce(lambda total, coefficient: total * squares + coefficient, _GELU[1:], squares.like(_GELU[0]))
+    x.store(inputs * squares.where(">", 16, inputs.where(">", 0, 1, 0), series * inputs + 0.5))

@@ -48,6 +48,19 @@ class OneDnnConvolution(Convolution):
         return self._weight, self._bias, *geometry
 
 
+class ResidualBlock:
+    def __init__(self, described: vision_blueprint.ResidualBlock, weights: Weights) -> None:
+        *self._first, self._last = (load_convolution(layer, weights) for layer in described.branch)
+        self._shortcut = load_convolution(described.shortcut, weights) if described.shortcut else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """May overwrite `x`."""
+        residual = self._shortcut(x, relu=False) if self._shortcut else x
+        for convolve in self._first:
+            x = convolve(x)
+        return self._last.add_to(residual, x)
+
+
 def load_convolution(described: vision_blueprint.Convolution, weights: Weights) -> Convolution:
     scale, shift, mean, variance = (
         weights.read(f"{described.norm}.{name}").float() for name in ("weight", "bias", "running_mean", "running_var")

@@ -40,11 +40,14 @@ class Int8Linear(Linear):
         self._block, self._scales, self._factors = block, scales, factors
         self._weight = self._lay_out(integers)
         self._bias, self._activate = bias, ACTIVATE[activation]
+        self._fuses_gelu = activation.startswith("gelu") and len(scales) % SMALL_BLOCK == 0
 
     def __call__(self, x: Tensor) -> Tensor:
         product, scales = self._multiply(x)
         if self._bias is None:
             return self._activate(product.mul_(scales))
+        if self._fuses_gelu and torch.get_num_threads() == 1:  # The kernel has one thread.
+            return _scale_and_gelu(product, scales, self._bias)
         return self._activate(torch.addcmul(self._bias, product, scales, out=product))
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
@@ -122,6 +125,15 @@ def _rotate_and_round(rows: Tensor, factors: Tensor, block: int, zero: int) -> t
     kernel = compiled(rotate_and_round, "f4[:, ::1], f4[::1], f4, u1[:, ::1], f4[:, ::1]", BLOCK=block)
     kernel(rows.contiguous().numpy(), factors.numpy(), zero, integers.numpy(), scales.numpy())
     return integers, scales
+
+
+def _scale_and_gelu(product: Tensor, scales: Tensor, bias: Tensor) -> Tensor:
+    """In one pass, in place. Either form of GELU is nearer to the other than int8 can tell."""
+    from sparkinfer.backends.packed.kernels.compiling import compiled
+    from sparkinfer.backends.packed.kernels.rows import scale_and_gelu
+
+    compiled(scale_and_gelu, "f4[:, ::1], f4[:, ::1], f4[::1]")(product.numpy(), scales.numpy(), bias.numpy())
+    return product
 
 
 def random_signs(block: int) -> Tensor:

@@ -25,6 +25,8 @@ class Patches:
         if described.class_token:
             self._class_token = weights.place(weights.read(described.class_token).view(1, 1, width) + positions[0])
             positions = positions[1:]
+        self.length = math.prod(self._grid) + bool(described.class_token)
+        """The tokens of an image."""
         self._positions = weights.place(_stretched(positions, self._grid) if described.stretches else positions)
         self._normalize = load_norm(described.norm, weights) if described.norm else None
 

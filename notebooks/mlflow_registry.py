@@ -10,7 +10,7 @@
 
 # MAGIC %pip install --no-deps /Volumes/main/default/sparkinfer/sparkinfer-0.1.0-py3-none-any.whl
 # MAGIC %pip install --no-deps "ctranslate2>=4.6" "sentencex>=1.0"
-# MAGIC %pip install "langcodes>=3.4" "linkify-it-py>=2.0" "llguidance>=1.9" "markdown-it-py>=2.2"
+# MAGIC %pip install "jinja2>=3.1.6" "langcodes>=3.4" "linkify-it-py>=2.0" "llguidance>=1.9" "markdown-it-py>=2.2"
 # MAGIC %pip install "numba>=0.59" "phonenumbers>=8.13" "python-stdnum>=1.19"
 
 # COMMAND ----------

@@ -26,11 +26,12 @@ from sparkinfer.runner.job import Job
 from sparkinfer.runner.rows import result_type
 from sparkinfer.runner.runner import Runner
 from sparkinfer.spark.delivery import PACKAGE
-from sparkinfer.spark.devices import task_placement
-from sparkinfer.spark.model_udf import batch_results, job_of
+from sparkinfer.spark.model_udf import batch_results, job_of, task_runner
+from sparkinfer.spark.prompt_columns import cast_to_string
 from sparkinfer.spark.udf import ModelUdf
+from sparkinfer.tasks.prompts import Conversation
 
-_RESULT = "result"
+_RESULT, _MESSAGES = "result", "messages"
 # Our own code goes inside the model: the name sparkinfer on PyPI is another project's.
 _REQUIREMENTS = [
     *("ctranslate2", "filelock", "huggingface-hub", "langcodes", "linkify-it-py", "markdown-it-py", "numba", "numpy"),
@@ -50,18 +51,21 @@ _SCALARS = {
 }
 
 
-def log_model(udf: ModelUdf, name: str, *, pairs: bool = False, **keywords: Any) -> Any:
+def log_model(udf: ModelUdf, name: str, *, pairs: bool = False, conversations: bool = False, **keywords: Any) -> Any:
     """Logs the model's weights, its options and its signature to the active run, and returns MLflow's ModelInfo.
 
     Args:
         udf: What one of the model factories returned.
         name: The model's name within the run.
         pairs: For a UDF that takes one column or two, whether the model is to take two.
+        conversations: For `generation_udf`, whether it is to take a column `messages` in place of `text`.
         keywords: For `mlflow.pyfunc.log_model`, such as `registered_model_name`.
     """
     job = job_of(udf)
     if pairs and job.array_depth:
         raise OptionError("each(udf) takes one column of arrays. Leave pairs out.")
+    if conversations and (job.task().also_reads != "conversations" or job.array_depth):
+        raise OptionError("Only generation_udf with a chat model and no template takes conversations. Leave it out.")
     needed = (
         _REQUIREMENTS
         + list(BACKENDS[job.backend].requirements if job.backend else ())
@@ -75,7 +79,7 @@ def log_model(udf: ModelUdf, name: str, *, pairs: bool = False, **keywords: Any)
             "loader_module": LOADER,
             "data_path": str(Path(temporary, "job")),
             "code_paths": [str(PACKAGE), *keywords.pop("code_paths", [])],
-            "signature": _signature(job, pairs),
+            "signature": _signature(job, pairs, conversations),
             "pip_requirements": [*map(_pinned, needed), *keywords.pop("extra_pip_requirements", [])],
         }
         return mlflow.pyfunc.log_model(**ours | keywords)
@@ -84,11 +88,25 @@ def log_model(udf: ModelUdf, name: str, *, pairs: bool = False, **keywords: Any)
 class _Model:
     def __init__(self, job: Job) -> None:
         self._job = job
+        self._running: tuple[int, Runner] | None = None
+
+    def _runner(self) -> Runner:
+        """`spark_udf` calls for each batch. Within a task, seeded rows must go on from where the last batch ended."""
+        context = TaskContext.get()
+        if context is None:
+            return task_runner(self._job)
+        if self._running is None or self._running[0] != context.taskAttemptId():
+            self._running = context.taskAttemptId(), task_runner(self._job)
+        return self._running[1]
 
     def predict(self, model_input: pd.DataFrame, params: object = None) -> pd.DataFrame:
-        runner = Runner(self._job, task_placement(self._job.device))
-        names = [name for name in runner.task.signatures[-1] if name in model_input]
+        runner = self._runner()
+        names = [name for name in runner.task.signatures[-1] if name in model_input] or [_MESSAGES]
         columns = [model_input[name].astype(object).where(model_input[name].notna(), None).tolist() for name in names]
+        if runner.task.also_reads == "any type" and not self._job.array_depth:
+            columns = [cast_to_string(pa.array(column), from_pandas=True).to_pylist() for column in columns]
+        elif names == [_MESSAGES]:
+            columns = [[None if messages is None else Conversation.of(messages) for messages in columns[0]]]
         if self._job.array_depth:
             results = pa.concat_arrays(list(batch_results(runner, [pa.array(columns[0], from_pandas=True)], ())))
         else:
@@ -132,13 +150,18 @@ def _load_pyfunc(data_path: str) -> _Model:
     return _Model(saving.load(Path(data_path), cache_dir=node_folder()))
 
 
-def _signature(job: Job, pairs: bool) -> ModelSignature:
+def _signature(job: Job, pairs: bool, conversations: bool) -> ModelSignature:
     task = job.task()
     # MLflow would refuse a null array, spell a null element "None", and strip the zeros from the end of a file.
     kind = types.AnyType() if job.array_depth else task.reads
     result = array_type(result_type(task, job.options.on_error), job.array_depth)
+    if task.also_reads == "any type" and not job.array_depth:
+        kind = types.AnyType()
     # No column is optional: `spark_udf` would fill a missing one with nulls, which make every result null.
     inputs = [types.ColSpec(kind, name) for name in task.signatures[-1 if pairs else 0]]
+    if conversations:
+        message = pa.struct([("role", pa.string()), ("content", pa.string())])
+        inputs = [types.ColSpec(_mlflow_type(pa.list_(message)), _MESSAGES)]
     # Only within a struct does `spark_udf` keep a result as it is.
     output = types.ColSpec(_mlflow_type(pa.struct([(_RESULT, result)])), "output")
     return ModelSignature(types.Schema(list(inputs)), types.Schema([output]))

@@ -220,9 +220,9 @@ def test_a_pipelines_prefix_and_sampling_carry_over(encoder):
         assert len(set(results(generation_udf(sampling), ["Good."] * 8))) > 4
 
 
-def test_a_sampling_setting_that_would_do_nothing_is_pointed_out(encoder, caplog):
-    generation_udf(causal(encoder, "gpt2"), temperature=1.2)
-    assert "temperature has no effect unless you also pass do_sample=True" in caplog.text
+def test_a_sampling_setting_that_would_do_nothing_is_refused(encoder):
+    with pytest.raises(OptionError, match="temperature has no effect without sampling"):
+        generation_udf(causal(encoder, "gpt2"), temperature=1.2)
 
 
 def test_a_pipeline_with_steps_of_its_own_is_refused(encoder):

@@ -13,7 +13,7 @@ from sparkinfer.backends.registry import BACKENDS
 ROOT = Path(__file__).parents[1]
 IN_ML_RUNTIMES = {
     *("click", "filelock", "huggingface-hub", "numpy", "packaging", "pandas", "protobuf", "pyarrow", "pyspark"),
-    *("psutil", "regex", "safetensors", "sentencepiece", "tokenizers", "torch", "transformers", "jinja2"),
+    *("psutil", "regex", "safetensors", "sentencepiece", "tokenizers", "torch", "transformers"),
 }
 
 

@@ -40,6 +40,8 @@ def _add_verb(name: str, verb: Verb) -> None:
         source, output = pop_fields(InputFlags, values), pop_fields(OutputFlags, values)
         if "question" in verb.flags and (values["question"] is None) == (values["question_column"] is None):
             raise click.UsageError("Pass either --question or --question-column.")
+        if values.get("template") and source.column != "text":
+            raise click.UsageError("The fields of --template name its columns. Leave --column out.")
         with session(master, conf, tables=bool(source.table or output.table)) as spark:
             infer(spark, source, output, verb, model, without_unset(values))
 

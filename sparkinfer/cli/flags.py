@@ -1,6 +1,7 @@
 """The command's flags, each declared once. One that is left out keeps the library's default."""
 
 import codecs
+import json
 import logging
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -28,7 +29,7 @@ def combine(*flags: Flag) -> Flag:
 
 def pop_fields(group: type[Group], values: dict[str, Any]) -> Group:
     """Moves the values that the dataclass `group` has fields for out of `values`."""
-    return group(**{field.name: values.pop(field.name) for field in fields(group)})  # type: ignore[arg-type]
+    return group(**{field.name: values.pop(field.name) for field in fields(group) if field.name in values})  # type: ignore[arg-type]
 
 
 def without_unset(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -83,6 +84,20 @@ def _patterns(_context: object, _flag: object, values: tuple[str, ...]) -> list[
         return list(map(re.compile, values)) or None
     except re.error as error:
         raise click.BadParameter(f"It is no regular expression: {error}.") from None
+
+
+def _json_object(_context: object, _flag: object, value: str | None) -> dict[str, Any] | None:
+    try:
+        parsed = None if value is None else json.loads(value)
+    except ValueError as error:
+        raise click.BadParameter(f"It is not JSON: {error}.") from None
+    if not isinstance(parsed, dict | None):
+        raise click.BadParameter("Pass a JSON object, in braces.")
+    return parsed
+
+
+def _schema(context: object, flag: object, value: str | None) -> str | dict[str, Any] | None:
+    return _json_object(context, flag, value) if value and value.lstrip().startswith("{") else value
 
 
 def _verbose(_context: object, _flag: object, value: bool) -> None:
@@ -182,6 +197,24 @@ TASK_FLAGS = {
     "handle_impossible_answer": click.option(
         "--handle-impossible-answer", is_flag=True, default=None, help="Give an empty answer where there is none."
     ),
+    "system": click.option("--system", help="The system message."),
+    "template": click.option("--template", help="The prompt, in which each {field} names a column."),
+    "choices": click.option(
+        "--choices", multiple=True, callback=_labels, metavar="A,B", help="The answer is one of these."
+    ),
+    "schema": click.option("--schema", callback=_schema, help="The answer is this struct: DDL, or a JSON Schema."),
+    "stop": click.option(
+        "--stop", multiple=True, callback=_terms, metavar="TEXT", help="End the answer here. Repeatable."
+    ),
+    "usage": click.option("--usage", is_flag=True, default=None, help="Also give each row's counts of tokens."),
+    "chat": click.option("--chat/--no-chat", default=None, help="Whether to apply the model's chat template."),
+    "chat_options": click.option(
+        "--chat-options", callback=_json_object, metavar="JSON", help="That template's arguments."
+    ),
+    "do_sample": click.option("--do-sample", is_flag=True, default=None, help="Sample, in place of greedy search."),
+    "temperature": click.option("--temperature", type=click.FloatRange(0, min_open=True), help="For sampling."),
+    "top_p": click.option("--top-p", type=click.FloatRange(0, 1), help="For sampling."),
+    "seed": click.option("--seed", type=int, help="For sampling: a retried task then draws the same again."),
     "top_k": click.option("--top-k", type=POSITIVE, metavar="N", help="Also give the N best labels."),
     "prompt": click.option("--prompt", help="Text to put before each row, or the name of a model's prompt."),
     "normalize": click.option("--normalize/--no-normalize", default=None, help="Whether vectors have a length of 1."),
@@ -221,6 +254,15 @@ VERBS = {
         "embedding", "embedding", "Make a vector of each row.", ("prompt", "normalize", "dimensions", "pooling")
     ),
     "summarize": Verb("summarization", "summary", "Summarise each row.", _GENERATING),
+    "generate": Verb(
+        "generation",
+        "generated",
+        "Have a language model answer a prompt for each row.",
+        (
+            *("system", "template", "choices", "schema", "stop", "usage", "chat", "chat_options"),
+            *("num_beams", "max_new_tokens", "do_sample", "temperature", "top_p", "seed"),
+        ),
+    ),
     "answer": Verb(
         "question_answering",
         "answer",
@@ -228,7 +270,7 @@ VERBS = {
         ("question", "question_column", "max_answer_len", "handle_impossible_answer"),
     ),
 }
-TUNABLE = [name for name, verb in VERBS.items() if "question" not in verb.flags]
+TUNABLE = [name for name, verb in VERBS.items() if not {"question", "template"} & set(verb.flags)]
 """A trial times one column of text."""
 
 

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -24,6 +25,7 @@ from sparkinfer.spark.model_udf import as_udf
 from sparkinfer.spark.scheduling import rebalance, with_inference
 from sparkinfer.spark.session import is_connect
 from sparkinfer.spark.udf import ModelUdf
+from sparkinfer.tasks.prompts import PromptTemplate
 from sparkinfer.udfs.metrics import metrics
 
 _SECONDS_BETWEEN_LOG_LINES = 30
@@ -32,10 +34,16 @@ _SECONDS_BETWEEN_LOG_LINES = 30
 def infer(
     spark: SparkSession, given: InputFlags, output: OutputFlags, verb: Verb, model: str | None, values: dict[str, Any]
 ) -> None:
+    fields = PromptTemplate(values["template"], "", None).fields if "template" in values else ()
+    if fields:
+        given = replace(given, column=fields[0], also_reads="any type")
+    elif "template" in verb.flags:
+        given = replace(given, also_reads="conversations")
     source = open_input(spark, given)
     asked = {name: value for name, value in values.items() if name in ("question", "question_column")}
     keywords = {name: value for name, value in values.items() if name not in asked}
     inputs = [*_question(source, given, **asked), column(source.text)]
+    inputs += [column(text_column(source.frame, given.source, f, "--template", "any type")) for f in fields[1:]]
     kept = [name for name in source.frame.columns if verb.keeps_text or name != source.text]
     if taken := find_column(output.result_column, kept):
         raise click.ClickException(f"The input already has a column {taken!r}. Name the new one with --result-column.")

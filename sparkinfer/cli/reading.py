@@ -29,6 +29,8 @@ class InputFlags:
     delimiter: str | None
     skip_rows: int
     quotes: bool | None = None
+    also_reads: str | None = None
+    """The task's attribute of this name. No flag sets it."""
 
     @property
     def table(self) -> str | None:
@@ -67,7 +69,7 @@ def _open_table(spark: SparkSession, given: InputFlags, name: str) -> OpenedInpu
         folder=tables.location(spark, name),
         frame=frame,
         stream=lambda options: spark.readStream.options(**options).table(name),
-        text=text_column(frame, given.source, given.column),
+        text=_main_column(frame, given),
         files=[],
         rows=None,
     )
@@ -94,7 +96,7 @@ def _open_files(spark: SparkSession, given: InputFlags) -> OpenedInput:
         folder=uri,
         frame=frame,
         stream=lambda options: read(partial(load_stream, **options)),
-        text=text_column(frame, given.source, given.column),
+        text=_main_column(frame, given),
         files=files,
         rows=rows,
     )
@@ -171,13 +173,21 @@ def _has_plain_subfolders(uri: str, files: list[File]) -> bool:
     return False
 
 
-def text_column(frame: DataFrame, source: str, wanted: str, flag: str = "--column") -> str:
+def _main_column(frame: DataFrame, given: InputFlags) -> str:
+    flag = "--template" if given.also_reads == "any type" else "--column"
+    return text_column(frame, given.source, given.column, flag, given.also_reads)
+
+
+def text_column(
+    frame: DataFrame, source: str, wanted: str, flag: str = "--column", also_reads: str | None = None
+) -> str:
     name = find_column(wanted, frame.columns)
     if name is None:
         raise ClickException(
             f"{source} has no column {wanted!r}: it has {format_names(frame.columns)}. Name one of them with {flag}."
         )
     kind = frame.schema[name].dataType.simpleString().partition("<")[0]
-    if not kind.startswith(("string", "varchar", "char", "void")):
+    is_read = also_reads == "any type" or (also_reads == "conversations" and kind == "array")
+    if not (is_read or kind.startswith(("string", "varchar", "char", "void"))):
         raise ClickException(f"The column {name!r} is {kind}, not text. Name another with {flag}.")
     return name

@@ -21,8 +21,10 @@ _PRINTABLE = bytes(range(32, 127)).decode()
 class Answer:
     """One row's way through the grammar."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: LLMatcher, beginning: Sequence[int], vocabulary_size: int) -> None:
+        self._matcher, self._vocabulary_size = matcher, vocabulary_size
+        self._due = list(beginning)
+        """What is left to write of the given beginning."""
 
     @property
     def is_over(self) -> bool:
@@ -31,16 +33,21 @@ class Answer:
 
     def write(self, token: int) -> None:
         self._matcher.consume_token(token)
+        del self._due[:1]
 
     def write_forced(self, most: int) -> list[int]:
-        """The next tokens, as far as the grammar leaves no choice."""
-        tokens = [] if self.is_over else self._matcher.compute_ff_tokens()[:most]
-        if tokens:
+        """The next tokens, as far as the beginning and the grammar leave no choice."""
+        written: list[int] = []
+        while not self.is_over and (tokens := (self._due or self._matcher.compute_ff_tokens())[: most - len(written)]):
             self._matcher.consume_tokens(tokens)
-        return tokens
+            del self._due[: len(tokens)]
+            written += tokens
+        return written
 
     def allowed_bits(self) -> bytes:
-        return self._matcher.compute_bitmask()
+        if self._due:
+            return (1 << self._due[0]).to_bytes(-(-self._vocabulary_size // 8), "little")
+        return self._matcher.compute_bitmask()[: -(-self._vocabulary_size // 8)]
 
 
 class Grammar:
@@ -54,8 +61,13 @@ class Grammar:
         if self._start.is_error():
             raise OptionError(f"The schema cannot be enforced: {self._start.get_error().splitlines()[0]}")
 
-    def begin(self) -> Answer:
-        return Answer(self._start.deep_copy())
+    def begin(self, beginning: Sequence[int] = ()) -> Answer:
+        return Answer(self._start.deep_copy(), beginning, self._tokenizer.vocab_size)
+
+    def as_beginning(self, text: str) -> list[int] | None:
+        """Its tokens, if an answer can begin with it."""
+        tokens = self._tokenizer.tokenize_str(text)
+        return tokens if self._start.deep_copy().try_consume_tokens(tokens) == len(tokens) else None
 
     def text(self, ids: list[int]) -> str:
         """Exactly what the grammar saw, which a tokenizer's own clean-up would change."""

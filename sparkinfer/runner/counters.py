@@ -17,6 +17,9 @@ class Counters:
     cuts: int = 0
     """Rows of which some input or output was dropped."""
     tokens: int = 0
+    output_tokens: int = 0
+    prefix_tokens_saved: int = 0
+    """Those of `tokens` that were not computed, because another prompt began with them."""
     unknown_tokens: int = 0
     fallback_sentences: int = 0
     """Those whose first translation lost a protected span or a marker, and that were translated another way."""
@@ -58,7 +61,8 @@ class Counters:
 
     def numbers(self) -> dict[str, float]:
         """Every figure by name, as `mlflow.log_metrics` takes them."""
-        counts = ("rows", "nulls", "failures", "cuts", "tokens", "unknown_tokens", "fallback_sentences")
+        tokens = ("tokens", "output_tokens", "prefix_tokens_saved", "unknown_tokens")
+        counts = ("rows", "nulls", "failures", "cuts", *tokens, "fallback_sentences")
         return {
             **{name: getattr(self, name) for name in counts},
             "padding_share": self.padding_tokens / max(self.computed_tokens + self.padding_tokens, 1),
@@ -72,7 +76,7 @@ class Counters:
         }
 
     def __repr__(self) -> str:
-        return "\n".join(f"{name:<18}{value:>12}" for name, value in self.cells().items())
+        return "\n".join(f"{name:<20}{value:>12}" for name, value in self.cells().items())
 
     def _repr_html_(self) -> str:
         rows = (f"<tr><th>{name}</th><td>{html.escape(value)}</td></tr>" for name, value in self.cells().items())

@@ -72,6 +72,7 @@ class _TextInputs(Inputs):
             self.sizes[:] = _CHARACTERS_A_FILE
         else:
             self._measure(str, MOST_CHARACTERS, "characters")
+            self.sizes += task.prompt_tokens // 8  # Which keeps a chunk to a few million tokens.
 
     def _measure(self, kind: type[str] | type[bytes], limit: int, unit: str) -> None:
         filled = ~(self.null | self.blank)

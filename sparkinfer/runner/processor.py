@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from sparkinfer.errors import OptionError, RowError
-from sparkinfer.models.outputs import Output
 from sparkinfer.runner import tokens
 from sparkinfer.runner.counters import Counters
 from sparkinfer.runner.executor import BatchExecutor, Wait
 from sparkinfer.runner.rows import Rows
-from sparkinfer.sequences import Sequences
+from sparkinfer.sequences import Array, Sequences
 from sparkinfer.tasks.base import Encoded, Refusal, Task
+from sparkinfer.tasks.text_output import TextOutputTask
 
 _Encode = Callable[[], Encoded[Any]]
 
@@ -31,6 +31,8 @@ class ChunkProcessor:
     executor: BatchExecutor | None
     """None where no model runs, as in chunking."""
     counters: Counters
+    seeds: Array | None = None
+    """One for each row, if the task has a seed."""
 
     def process_all(self) -> None:
         """A GPU works on one chunk while the next is encoded and the last is decoded."""
@@ -70,20 +72,21 @@ class ChunkProcessor:
             return self._start(others, (lambda: rest) if rest else None)
         except Exception as error:
             return partial(self._bisect, chunk, error)
-        return partial(self._finish, chunk, encoded, self._compute(encoded))
+        return partial(self._finish, chunk, encoded, self._compute(encoded, chunk))
 
     def _check(self, encoded: Encoded[Any]) -> None:
         if isinstance(encoded.batch, Sequences):
             tokens.refuse_foreign_ids(encoded.batch, encoded.owners, self.task.spec.config.get("vocab_size"))
 
-    def _compute(self, encoded: Encoded[Any]) -> Wait:
+    def _compute(self, encoded: Encoded[Any], chunk: list[int] | None = None) -> Wait:
         if self.executor is None:
             return lambda: (np.empty(0), {})
         batch = encoded.batch
         if isinstance(batch, Sequences):
             tokens.count_tokens(batch, self.task.unknown_id, self.counters)
-            if self.task.output is Output.GENERATED_TOKENS and not self.task.samples:
-                return tokens.start_distinct(self.executor, batch)
+            if isinstance(self.task, TextOutputTask):
+                seeds = None if self.seeds is None or chunk is None else self.seeds[chunk][encoded.owners]
+                return tokens.start_generating(self.executor, self.task, batch, seeds, self.counters)
         return self.executor.start(batch, partial(self.task.margins, encoded))
 
     def _finish(self, chunk: list[int], encoded: Encoded[Any], wait: Wait) -> None:
@@ -104,7 +107,7 @@ class ChunkProcessor:
                 self._bisect(chunk, error)
                 return
             if following is not None:
-                encoded, wait = following, self._compute(following)
+                encoded, wait = following, self._compute(following, chunk)
         self.rows.store(chunk, results, encoded.cut)
         self.counters.fallback_sentences += encoded.fallbacks
         self._fail(chunk, encoded.failures | causes)

@@ -1,6 +1,7 @@
 """From columns to a column of results, for every task and backend."""
 
 import time
+from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from sparkinfer.runner.job import Job, request_of
 from sparkinfer.runner.loaded import get_or_load, overflows, unload
 from sparkinfer.runner.processor import ChunkProcessor
 from sparkinfer.runner.rows import Rows
+from sparkinfer.sequences import Array
 from sparkinfer.tasks.base import Column, Task
 
 _NARROW_PRECISIONS = ("float16", "bfloat16", "int8")
@@ -36,22 +38,25 @@ class Runner:
     encode and decode the others, a chunk at a time. `BatchExecutor` cuts each chunk into batches for the model.
     """
 
-    def __init__(self, job: Job, placement: Placement) -> None:
+    def __init__(self, job: Job, placement: Placement, partition: Sequence[int] = ()) -> None:
+        """`partition` tells these rows from all others, in the same way each time that they are run."""
         self.job = job
         self.task = job.task()
         self.task.threads = placement.threads
         self.counters = Counters()
         self._setup = job.setup(self.task, placement)
+        self._row_seeds = None if self.task.seed is None else np.random.PCG64([self.task.seed % 2**64, *partition])
 
     def run(self, *columns: Column) -> pa.Array:
         """One result for each row, in order."""
         check_columns(self.task, len(columns))
         rows = Rows(self.task, columns, self.job.options.on_error)
+        seeds = self._row_seeds.random_raw(len(columns[0])).view(np.int64) if self._row_seeds else None
         if self.job.backend is None:
             ChunkProcessor(self.task, rows, None, self.counters).process_all()
         elif rows.wanted:
             on_gpu = self.job.backend_on_gpu if self._setup.placement.gpu is not None else None
-            self._run_model(registry.BACKENDS[on_gpu or self.job.backend], rows, len(columns))
+            self._run_model(registry.BACKENDS[on_gpu or self.job.backend], rows, len(columns), seeds)
         self._count(rows, len(columns[0]))
         return rows.results()
 
@@ -64,10 +69,12 @@ class Runner:
     def _text_runner(self) -> "Runner":
         return Runner(self.job.for_text(), self._setup.placement)
 
-    def _run_model(self, backend: Backend, rows: Rows, width: int) -> None:
+    def _run_model(self, backend: Backend, rows: Rows, width: int, seeds: Array | None) -> None:
         executor = self._executor(backend, self._setup, width)
         check_columns(self.task, width)  # An engine tells its inputs only once it is loaded.
-        ChunkProcessor(self.task, rows, executor, self.counters).process_all()
+        saved_before = executor.model.prefix_tokens_saved
+        ChunkProcessor(self.task, rows, executor, self.counters, seeds).process_all()
+        self.counters.prefix_tokens_saved += executor.model.prefix_tokens_saved - saved_before
         # Asking takes a tenth of a single row's time, so it is done only when the answer may have changed.
         if len(rows.wanted) > 1 or not self.counters.peak_gpu_bytes:
             self.counters.peak_gpu_bytes = executor.model.peak_gpu_memory()

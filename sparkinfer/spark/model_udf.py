@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyspark import TaskContext
 from pyspark.sql import Column, functions
 
 from sparkinfer.errors import OptionError
@@ -17,6 +18,7 @@ from sparkinfer.runner.elements import BYTES_AT_ONCE, Elementwise, array_type
 from sparkinfer.runner.job import Job
 from sparkinfer.runner.rows import result_type
 from sparkinfer.runner.runner import Runner, check_columns
+from sparkinfer.spark import prompt_columns
 from sparkinfer.spark.devices import task_placement
 from sparkinfer.spark.driver_channel import DriverChannel
 from sparkinfer.spark.udf import ARROW_UDF, Batches, ModelUdf, Prepare, wrap
@@ -30,13 +32,21 @@ def as_udf(job: Job, channel: DriverChannel | None = None, null_warning: str | N
 
     def prepare(columns: list[Column], names: list[str]) -> list[Column]:
         check_columns(task, len(columns))
-        return columns if ARROW_UDF or task.reads != "string" else list(map(_as_bytes, columns, names))
+        if task.also_reads == "any type":
+            columns = [column.cast("string") for column in columns]
+        if ARROW_UDF or task.reads != "string":
+            return columns
+        texts = list(map(_as_bytes, columns, names))
+        if task.also_reads == "conversations":
+            return list(map(prompt_columns.conversation_as_bytes, columns, texts))
+        return texts
 
     return wrap(
         task.name,
         array_type(result_type(task, job.options.on_error), job.array_depth),
         partial(_run_job, job, channel, null_warning),
         partial(_prepare_elements, prepare, job.array_depth) if job.array_depth else prepare,
+        is_random=task.samples,
         model_info=job.info(),
         channel=channel,
         job=job,
@@ -83,17 +93,26 @@ def _wrong_type(name: str, found: object, wanted: str) -> str:
         "Cast it, or pass another column. An array needs each(udf), a struct a field, as in 'chunks.text', and the "
         "bytes of an image or a recording a model that reads those."
     )
+    if "role" in str(found):
+        fix = "A conversation is array<struct<role, content>>, for generation_udf with a chat model and no template."
     if wanted == "binary":
         fix = "Read the files with spark.read.format('binaryFile'), and pass its column `content`."
         fix += " The format 'image' will not do: it gives bare pixels." * str(found).startswith("struct<origin")
     return f"The column `{name}` is {found}, and this model reads {wanted}. {fix}"
 
 
+def task_runner(job: Job) -> Runner:
+    """For the Spark task that is running, if one is. A stream's partitions are numbered anew in each micro-batch."""
+    context = TaskContext.get()
+    partition = (context.partitionId(), int(context.getLocalProperty("streaming.sql.batchId") or 0)) if context else ()
+    return Runner(job, task_placement(job.device), partition)
+
+
 def _run_job(
     job: Job, channel: DriverChannel, null_warning: str | None, batches: Batches, names: Sequence[str]
 ) -> Iterator[pa.Array]:
     """One Spark task, on a worker."""
-    runner = Runner(replace(job, files=channel.open()), task_placement(job.device))
+    runner = task_runner(replace(job, files=channel.open()))
     for batch in batches:
         for results in batch_results(runner, batch, names):
             channel.add(runner.counters)
@@ -129,8 +148,16 @@ def _run_batch(runner: Runner, batch: Sequence[pa.Array], names: Sequence[str]) 
         return runner.run(*batch)
     if runner.task.also_embeds_text and [column.type in _STRINGS for column in batch] == [True]:
         return runner.run_text_tower(_values(batch[0], binary=False))
+    also_reads = runner.task.also_reads
+    if also_reads == "conversations" and len(batch) == 1 and prompt_columns.holds_messages(batch[0].type):
+        return runner.run(prompt_columns.conversations(batch[0]))
+    if also_reads == "any type" and not names:
+        batch = [prompt_columns.cast_to_string(column, from_pandas=not ARROW_UDF) for column in batch]
     _check_types(batch, names, reads)
-    return runner.run(*(_values(column, reads == "binary") for column in batch))
+    columns = [_values(column, reads == "binary") for column in batch]
+    if also_reads == "conversations" and not ARROW_UDF:
+        columns = [list(map(prompt_columns.unmarked, column)) for column in columns]
+    return runner.run(*columns)
 
 
 def _check_types(columns: Sequence[pa.Array], names: Sequence[str], wanted: str) -> None:

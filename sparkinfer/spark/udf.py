@@ -49,8 +49,11 @@ def wrap(
     result_type: pa.DataType,
     compute: Compute,
     prepare: Prepare,
+    is_random: bool = False,
     **attributes: Any,
 ) -> ModelUdf:
+    """Spark neither repeats nor moves a UDF that `is_random`, so a filter sees the draws that are kept."""
+
     def make(names: Sequence[str]) -> Any:
         # Spark reads the kind of a UDF from its type hints. Either kind takes any number of columns.
         def through_arrow(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
@@ -62,7 +65,8 @@ def wrap(
         function = through_arrow if ARROW_UDF else through_pandas
         function.__name__ = name
         decorator: Any = ARROW_UDF or pandas_udf
-        return decorator(function, from_arrow_type(result_type))
+        made = decorator(function, from_arrow_type(result_type))
+        return made.asNondeterministic() if is_random else made
 
     # With the attributes of Spark's own UDF, which are what spark.udf.register reads.
     @functools.wraps(make(()))

@@ -85,6 +85,10 @@ class Task(ABC, Generic[State]):
     """The lists of columns that the task can be called with. Empty, until `fit_to`, if only the model knows."""
     reads: Literal["string", "binary", "array"] = "string"
     """The type of those columns."""
+    also_reads: Literal["conversations", "any type"] | None = None
+    """What it takes in place of a string. A value of any type reaches it cast to one."""
+    prompt_tokens: int = 0
+    """How many it adds to each row, where those may far outnumber the row's own."""
     blank: object = None
     """The result for a row whose text is blank."""
     samples: bool = False
@@ -95,6 +99,8 @@ class Task(ABC, Generic[State]):
     """Whether `encode` is slow, and may run in another thread while the model works on the chunk before."""
     threads: int = 1
     """The cores that `encode` may use. The runner sets it."""
+    seed: int | None = None
+    """With it, a row's draws follow from the row's place in its partition."""
 
     def __init__(self, model: Model, options: Options) -> None:
         self.model = model

@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 
 from sparkinfer.errors import ModelError, OptionError
-from sparkinfer.logs import warn_once
 from sparkinfer.models.outputs import Output
 from sparkinfer.options import SAMPLING_SETTINGS, GeneratingOptions, check_positive
 from sparkinfer.sequences import Array
@@ -18,7 +17,8 @@ class TextOutputTask(Task[State]):
     output = Output.GENERATED_TOKENS
     keywords = GeneratingOptions
     result_type = pa.string()
-    blank = ""
+    blank: object = ""
+    _sampling_keywords: list[str]
 
     def require_encoder_decoder(self) -> None:
         if self.spec.is_causal:
@@ -38,8 +38,19 @@ class TextOutputTask(Task[State]):
             raise OptionError(f"max_new_tokens must be at most this model's {positions} positions.")
         self.settings = settings
         self.samples = bool(settings.get("do_sample"))
-        if not self.samples and "do_sample" not in overrides and (idle := sorted(SAMPLING_SETTINGS & overrides.keys())):
-            warn_once(tuple(idle), f"{idle[0]} has no effect unless you also pass do_sample=True.")
+        self._sampling_keywords = [] if "do_sample" in overrides else sorted(SAMPLING_SETTINGS & overrides.keys())
+
+    def refuse_mistakes(self) -> None:
+        super().refuse_mistakes()
+        if not self.samples and (idle := self._sampling_keywords + ["seed"] * (self.seed is not None)):
+            raise OptionError(f"{idle[0]} has no effect without sampling. Pass do_sample=True, or leave it out.")
+
+    def output_tokens(self, outputs: Array) -> Array:
+        """For each output, the tokens that were written, or those of the choice that won."""
+        if outputs.dtype == object:
+            return np.fromiter(map(len, outputs), np.int64, len(outputs))
+        counts: Array = np.array(list(map(len, self.settings["choices"])))[outputs.argmax(axis=1)]
+        return counts
 
     def generated_texts(self, encoded: Encoded[State], outputs: Array) -> list[str]:
         """The text of each output. Rows whose output reached the limit are marked as cut."""
@@ -47,7 +58,7 @@ class TextOutputTask(Task[State]):
         return self.texts_of(outputs)
 
     def reached_limit(self, outputs: Array) -> Array:
-        reached: Array = np.fromiter(map(len, outputs), np.int64, len(outputs)) >= self.settings["max_new_tokens"]
+        reached: Array = self.output_tokens(outputs) >= self.settings["max_new_tokens"]
         return reached
 
     def texts_of(self, outputs: Array, marks_unknown: bool = False) -> list[str]:

@@ -1,11 +1,13 @@
 """The factories whose models write text."""
 
-from typing import Unpack
+from collections.abc import Sequence
+from typing import Any, Unpack
 
 from sparkinfer.models.source import ModelName
 from sparkinfer.options import Default, GeneratingOptions, default
 from sparkinfer.runner.job import plan
 from sparkinfer.spark.model_udf import as_udf
+from sparkinfer.spark.schemas import Schema, as_json_schema
 from sparkinfer.spark.udf import ModelUdf
 from sparkinfer.tasks.generation import Generation
 from sparkinfer.tasks.rich_text.keep import Keep, keep_as_json
@@ -50,11 +52,33 @@ def summarization_udf(
 
 
 def generation_udf(
-    model: ModelName, *, chat: bool | None = default(None), **options: Unpack[GeneratingOptions]
+    model: ModelName,
+    *,
+    system: str | None = default(None),
+    template: str | None = default(None),
+    choices: Sequence[str] | None = default(None),
+    schema: Schema | None = default(None),
+    stop: str | Sequence[str] | None = default(None),
+    seed: int | None = default(None),
+    usage: bool = default(False),
+    chat: bool | None = default(None),
+    chat_options: dict[str, Any] | None = default(None),
+    **options: Unpack[GeneratingOptions],
 ) -> ModelUdf:
-    """A UDF from a prompt to the new text. It is greedy unless `do_sample=True`.
+    """A UDF from a prompt, or from a conversation, to the model's answer. It is greedy unless `do_sample=True`.
 
     Args:
+        system: The system message.
+        template: The prompt, with `{fields}`. The UDF takes a column for each, in the order of first appearance.
+        choices: The answer is one of these, as `struct<label, score>`.
+        schema: The answer is this struct: DDL, a `StructType`, a JSON Schema or a Pydantic class.
+        stop: Strings that end the text, and are left out of it.
+        seed: For sampling. Rows draw apart, and a retried task draws the same again.
+        usage: Whether to give `struct<result, input_tokens, output_tokens>`.
         chat: Whether to send the prompt as a user's message. The default is to, if the model has a chat template.
+        chat_options: Arguments of the chat template. `enable_thinking` is off unless it is given.
     """
-    return as_udf(plan(Generation, model, options, chat=chat))
+    saved_schema = schema if schema is None or isinstance(schema, Default) else as_json_schema(schema)
+    prompt = {"system": system, "template": template, "chat": chat, "chat_options": chat_options}
+    answer = {"choices": choices, "schema": saved_schema, "stop": stop, "seed": seed, "usage": usage}
+    return as_udf(plan(Generation, model, options, **prompt, **answer))

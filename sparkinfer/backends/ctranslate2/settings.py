@@ -42,6 +42,8 @@ def obstacle(spec: ModelSpec, settings: Mapping[str, Any], precision: str) -> st
         return f"no conversion of the {kind} architecture is known to match"
     if precision == "float16" and LOADERS[kind] == "T5Loader":
         return "T5 overflows float16"
+    if settings.keys() & {"choices", "json_schema", "stop"}:
+        return "it cannot score choices, follow a schema or end at a stop string"
     for name, value in settings.items():
         neutral = value == 1 if name in _NEUTRAL_AT_ONE else not value
         if not (neutral or name in _HONOURED or name in _WITHOUT_EFFECT):

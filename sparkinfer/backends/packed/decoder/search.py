@@ -86,7 +86,7 @@ class Search:
         self._running_scores[seat, 0], self._finished_scores[seat] = 0, -np.inf
         self._rows[seat] = row
         if self._grammar:
-            self._answers[seat] = self._grammar.begin()
+            self._answers[seat] = self._grammar.begin(row.get("beginning", ()))
             self._write_forced(seat, self._settings.max_new_tokens - 1)
 
     def abandon(self, seat: int) -> None:

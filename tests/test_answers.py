@@ -17,6 +17,7 @@ from sparkinfer.backends.base import Placement
 from sparkinfer.backends.key_value_budget import KeyValueBudget
 from sparkinfer.backends.packed.decoder import model as packed_model
 from sparkinfer.backends.packed.decoder.passes import Passes
+from sparkinfer.backends.packed.decoder.scheduler import Budget
 from sparkinfer.runner.runner import Runner
 from sparkinfer.spark.schemas import as_json_schema
 from sparkinfer.tasks.answer_schema import AnswerSchema
@@ -196,6 +197,7 @@ def test_an_answer_that_reaches_the_limit_is_an_error_and_never_half_a_value(lla
         ('{"a": ["x, [y", ', '"b", "c", ', '{"a": ["x, [y", "b", "c"]'),
         ('{"a": [{"n": [3], "m": 1}, ', '{"n": [1, 2], "m": 1}, ', '{"a": [{"n": [3], "m": 1}, {"n": [1, 2], "m": 1}]'),
         ('{"a": ["It is. ', "So it is, yes. ", '{"a": ["It is. So it is, yes."'),
+        ('{"a": "', "3", '{"a": "3"'),
         ('{"a": 0.', "3", '{"a": 0.33333333333333333,'),
     ],
 )
@@ -329,8 +331,12 @@ def test_a_seeded_row_draws_by_its_place_alone(llama, monkeypatch):
     assert first == draws([texts[:1], texts[1:]], batch_size=2) == draws([texts], backend="transformers")
     assert draws([[None, TEXTS[1], *texts[2:]]])[2:] == first[2:]
     assert len({*first, *draws([texts], partition=(1, 0)), *draws([texts], seed=8)}) == 18
-    monkeypatch.setattr(KeyValueBudget, "of", lambda _: KeyValueBudget(*[75 * 2 * 2 * 2 * 8 * 4] * 2))
-    assert draws([texts]) == first  # With room for 75 tokens, rows go back to the queue.
+
+    def tight(model):  # Two rows are let in, and then one has to go back to the queue.
+        return Budget(KeyValueBudget(*[75 * model._network.slot_bytes] * 2), 64, 512)
+
+    monkeypatch.setattr(packed_model.PackedDecoder, "_budget", tight)
+    assert draws([texts]) == first
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

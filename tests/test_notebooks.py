@@ -22,7 +22,7 @@ def run(spark, cache_dir, monkeypatch):
     monkeypatch.setenv("TRANSFORMERS_CACHE", "replaced by the notebook")
 
     def run(name, **given):
-        given |= {"table": "reviews", "device": -1, "cache": cache_dir}
+        given = {"table": "reviews", "device": -1, "cache": cache_dir} | given
         defaults, shown = {}, []
 
         def declare(widget, default, *_):
@@ -70,6 +70,15 @@ def test_translation_and_ner_are_saved_counted_and_masked(run, translator, encod
     assert highlighted._repr_html_().count("<mark") == sum(row["count"] for row in counted) == len(groups)
     assert sum(row["masked"].count("[PER]") for row in masked) == groups.count("PER") > 0
     assert counts.rows == len(TEXTS)
+
+
+def test_tickets_get_a_topic_and_typed_facts(run, encoder):
+    model = encoder("llama", "causal", bos_token_id=0, eos_token_id=2, max_position_embeddings=512)
+    topics, facts, counts = run("language_model_over_a_table", model=model, table="").shown
+    assert len(topics) == len(facts) == counts.rows == 3
+    assert all(row["label"] in ("billing", "delivery", "other") and row["score"] > 1 / 3 for row in topics)
+    assert all(row["error"] is None and row["wants_refund"] in (True, False) for row in facts)
+    assert counts.output_tokens > 0
 
 
 def test_tuning_measures_each_setting(run, encoder):

@@ -11,7 +11,6 @@ from sparkinfer import ModelError, OptionError
 from sparkinfer.tasks.generation import Generation
 from sparkinfer.tasks.prompts import Conversation
 from tests.helpers import runner
-from tests.test_generation import causal
 from tests.tiny import SENTENCES
 
 pytestmark = pytest.mark.versions
@@ -26,8 +25,8 @@ CHAT = (
 SHORT = {"max_new_tokens": 2, "on_error": "report"}
 
 
-def chat_model(encoder, folder, template=CHAT):
-    model = shutil.copytree(causal(encoder, "llama"), folder / "chat")
+def chat_model(encoder, folder, template=CHAT, **config):
+    model = shutil.copytree(encoder("llama", "causal", bos_token_id=0, eos_token_id=2, **config), folder / "chat")
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     tokenizer.chat_template = template
     tokenizer.save_pretrained(model)

@@ -15,6 +15,8 @@ Schema = str | DataType | Mapping[str, Any] | type
 """DDL, a `StructType`, a JSON Schema, or a Pydantic class."""
 
 _DOUBLES_DIGITS = 15
+_MOST_PLACES = 6
+"""To which llguidance holds a decimal. With more, the model writes any number, and it is rounded."""
 _SIMPLE = {
     pa.string(): {"type": "string"},
     pa.bool_(): {"type": "boolean"},
@@ -48,6 +50,8 @@ def _of_type(kind: pa.DataType) -> dict[str, Any]:
         whole = kind.precision - kind.scale
         largest = round(10.0**whole - 10.0 ** max(-kind.scale, whole - _DOUBLES_DIGITS), kind.scale)
         bounds = {"minimum": -largest, "maximum": largest} if whole <= _DOUBLES_DIGITS else {}
+        if 0 <= kind.scale <= _MOST_PLACES:
+            bounds["multipleOf"] = float(f"1e-{kind.scale}")
         return {"type": "number", **bounds, ARROW_TYPE: [kind.precision, kind.scale]}
     if pa.types.is_integer(kind) or pa.types.is_floating(kind):
         return {"type": "integer" if pa.types.is_integer(kind) else "number", ARROW_TYPE: str(kind)}

@@ -102,9 +102,16 @@ def _arrays(batch: Any) -> list[pa.Array]:
         if isinstance(column, pd.DataFrame):
             column = pa.RecordBatch.from_pandas(column, preserve_index=False).to_struct_array()
         elif isinstance(column, pd.Series):
-            column = pa.Array.from_pandas(column)
+            column = _from_series(column)
         arrays.append(column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column)
     return arrays
+
+
+def _from_series(column: Any) -> Any:
+    try:
+        return pa.Array.from_pandas(column)
+    except pa.ArrowInvalid:  # Among arrays of structs, Spark gives an empty one as an array of floats.
+        return pa.array([None if array is None else list(array) for array in column])
 
 
 def _to_pandas(results: pa.Array) -> Any:

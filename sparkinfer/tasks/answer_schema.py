@@ -15,10 +15,8 @@ ARROW_TYPE = "x-arrow-type"
 """In a schema that we made from a Spark type: the type of a number. For a decimal, its precision and scale."""
 
 _SIMPLE = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
-_TIMES: dict[str, tuple[pa.DataType, Callable[[str], object]]] = {
-    "date": (pa.date32(), date.fromisoformat),
-    "date-time": (pa.timestamp("us", "UTC"), lambda text: datetime.fromisoformat(text.upper())),
-}
+_LONGEST_INTEGER = 9_223_372_036_854_774_784
+"""llguidance reads a bound as a double. This is the last one below 2**63."""
 _ANNOTATIONS = {"$defs", "definitions", "default", "description", "examples", "title", ARROW_TYPE}
 
 
@@ -67,8 +65,7 @@ class _Reader:
         if kind in ("integer", "number"):
             return _number(own, schema.get(ARROW_TYPE) or ("int64" if kind == "integer" else "double"))
         if kind == "string":
-            arrow_type, convert = _TIMES.get(own.get("format", ""), (pa.string(), _string))
-            return AnswerSchema(arrow_type, own, convert)
+            return _text(own)
         if kind in ("boolean", "null"):
             return AnswerSchema(pa.bool_() if kind == "boolean" else pa.null(), own, bool)
         raise _refusal(path, "has no type")
@@ -129,14 +126,26 @@ def _number(schema: dict[str, Any], name: str | list[int]) -> AnswerSchema:
     return AnswerSchema(arrow_type, schema | bounds, int)
 
 
-_LONGEST_INTEGER = 9_223_372_036_854_774_784
-"""llguidance reads a bound as a double. This is the last one below 2**63."""
-
-
 def _float(value: Decimal | int, largest: float) -> float:
     if not math.fabs(value) <= largest:
         raise OverflowError
     return float(value)
+
+
+def _text(schema: dict[str, Any]) -> AnswerSchema:
+    if schema.get("format") == "date":
+        return AnswerSchema(pa.date32(), schema, date.fromisoformat)
+    if schema.get("format") == "date-time":
+        return AnswerSchema(pa.timestamp("us", "UTC"), schema, _timestamp)
+    return AnswerSchema(pa.string(), schema, _string)
+
+
+def _timestamp(text: str) -> datetime:
+    """Where Spark goes through pandas, a time that nanoseconds cannot count would fail the whole job."""
+    time = datetime.fromisoformat(text.upper())
+    if not 1678 <= time.year <= 2261:
+        raise OverflowError
+    return time
 
 
 def _string(value: str) -> str:

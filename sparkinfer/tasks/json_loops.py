@@ -1,12 +1,15 @@
 """Finds where unfinished JSON began to repeat itself for ever, as a small model's does, and closes it there."""
 
 import re
+import string
 
 _LEAST_CHARACTERS, _LEAST_ROUNDS = 100, 3
 """Of exact repetition, up to the very end."""
 _DIGITS = 17
-"""Of a number that never ends, as many are kept as a double holds."""
-_PIECE = re.compile(r'"(?:\\.|[^"\\])*"?|[][{},]')
+"""Of a number that never ends, which counts as a loop, as many are kept as a double holds."""
+_ENDLESS_NUMBER = re.compile(r"[0-9]{40}$")
+_STRING = re.compile(r'"(?:\\.|[^"\\])*"?')
+_PIECE = re.compile(_STRING.pattern + "|[][{},]")
 
 
 def ways_out(text: str) -> list[str]:
@@ -14,6 +17,8 @@ def ways_out(text: str) -> list[str]:
 
     There are none if it does not end in a loop. The schema may rule any of them out.
     """
+    if _ENDLESS_NUMBER.search(_STRING.sub('"', text)):
+        return [text[: len(text.rstrip(string.digits)) + _DIGITS] + closing for closing in ",]}"]
     text = text.rstrip("\ufffd")  # Part of a character.
     period = next((size for size in range(1, len(text) // _LEAST_ROUNDS + 1) if _ends_in_loop(text, size)), None)
     if period is None:
@@ -24,8 +29,6 @@ def ways_out(text: str) -> list[str]:
     again = start + period
     if commas := [(depth, at) for depth, at in _array_commas(text) if again - len(", ") <= at < again + period]:
         return [text[: min(commas)[1]] + "]"]
-    if text[start:again].isdigit():
-        return [text[: start + _DIGITS] + closing for closing in ',]}"']
     space = text.find(" ", again - 1, again + period)
     return [text[: again if space < 0 else space] + '"']
 

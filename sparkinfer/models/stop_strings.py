@@ -26,7 +26,7 @@ class StopStrings:
         """For each text, whether its last token has completed a stop string."""
         found = self._found([ids[-self._reach :] for ids in written])
         # An end by itself can read otherwise than the whole text does, if it begins within a character.
-        found[found] = self._found([written[row] for row in np.flatnonzero(found)])
+        found[found] = self._found([written[row] for row in np.flatnonzero(found).tolist()])
         return found
 
     def start_in(self, text: str) -> int | None:

@@ -15,7 +15,7 @@ Schema = str | DataType | Mapping[str, Any] | type
 """DDL, a `StructType`, a JSON Schema, or a Pydantic class."""
 
 _DOUBLES_DIGITS = 15
-_MOST_PLACES = 6
+_MOST_PLACES = 8
 """To which llguidance holds a decimal. With more, the model writes any number, and it is rounded."""
 _SIMPLE = {
     pa.string(): {"type": "string"},

@@ -37,7 +37,8 @@ class Answers(Protocol):
 
 
 class Texts:
-    type, blank = pa.string(), ""
+    type = pa.string()
+    blank: object = ""
 
     def __init__(self, task: TextOutputTask[Any], stop: str | Sequence[str] | None) -> None:
         self._task = task
@@ -54,7 +55,8 @@ class Texts:
 
 
 class Choices:
-    type, blank = pa.struct([("label", pa.string()), ("score", pa.float32())]), None
+    type = pa.struct([("label", pa.string()), ("score", pa.float32())])
+    blank: object = None
 
     def __init__(
         self, task: TextOutputTask[Any], choices: Sequence[str], chat: Chat | None, given: Mapping[str, Any]
@@ -82,7 +84,7 @@ class Choices:
 
 
 class Structs:
-    blank = None
+    blank: object = None
 
     def __init__(self, task: TextOutputTask[Any], schema: Mapping[str, Any], given: Mapping[str, Any]) -> None:
         self._schema, self._limit = AnswerSchema.of(schema), task.settings["max_new_tokens"]

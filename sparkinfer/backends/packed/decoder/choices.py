@@ -85,18 +85,18 @@ class ChoiceScorer:
         taken = self._cache.take(count * trie.size)
         node_slots = np.pad(taken.reshape(count, -1), [(0, 0), (0, 1)])
         ids = np.tile(trie.last_tokens, (count, 1))
-        ids[:, 0] = self._start_token if self._network.has_encoder else [self._inputs[number][-1] for number in read]
+        ids[:, 0] = np.array([self._start_token if self._network.has_encoder else self._inputs[n][-1] for n in read])
 
         parts = []
         for first in range(0, ids.size, self._most_nodes):
             rows, nodes = np.divmod(np.arange(first, min(first + self._most_nodes, ids.size)), trie.size)
-            seen, before, sources = node_slots[rows[:, None], trie.paths[nodes]], 0, None
+            seen, visible, sources = node_slots[rows[:, None], trie.paths[nodes]], trie.depths[nodes] + 1, None
             if self._network.has_encoder:
                 sources = Sources.of(rows, input_slots, lengths)
             else:
-                own, seen, before = seen, input_slots[rows], lengths[rows]
+                own, seen, visible = seen, input_slots[rows], lengths[rows] + visible
                 np.put_along_axis(seen, lengths[rows, None] + np.arange(own.shape[1]), own, axis=1)
-            parts.append(self._log_probabilities(ids[rows, nodes], before + trie.depths[nodes] + 1, seen, sources))
+            parts.append(self._log_probabilities(ids[rows, nodes], visible, seen, sources))
         self._cache.release(taken)
         edges = np.concatenate(parts).reshape(count, trie.size, -1)[:, trie.edge_nodes, trie.edge_columns]
         totals: Array = np.add.reduceat(edges, trie.first_edges, axis=1)

@@ -54,7 +54,8 @@ def rouge(rows, texts):
     from rouge_score.rouge_scorer import RougeScorer
 
     scorer = RougeScorer(["rouge1", "rouge2", "rougeL"], use_stemmer=True)
-    scored = [scorer.score_multi(row["references"], text) for row, text in zip(rows, texts, strict=True)]
+    pairs = [(row["references"], text) for row, text in zip(rows, texts, strict=True) if "references" in row]
+    scored = [scorer.score_multi(*pair) for pair in pairs]
     return ", ".join(f"{kind} {100 * np.mean([s[kind].fmeasure for s in scored]):.1f}" for kind in scored[0])
 
 

@@ -92,7 +92,9 @@ class DecoderNetwork:
 
     def read_prompts(self, work: Pass, cache: KeyValueCache) -> None:
         """Nothing reads what follows the last layer's keys and values, so it is not computed."""
-        context = _CachedContext(work, cache, self._depths, self.operations)
+        # Our kernel has one thread. With many queries to each key, torch's is about as quick, and uses them all.
+        operations = self.operations if torch.get_num_threads() == 1 else Operations()
+        context = _CachedContext(work, cache, self._depths, operations)
         x, last = self._stack.embeddings(work.tokens[0], work.tokens[1]), self._last_attention
         for layer in self._stack.layers[: self._stack.layers.index(last)]:
             x = layer(x) if isinstance(layer, FeedForward) else layer(x, context)

@@ -5,10 +5,10 @@ import pytest
 import torch
 from sentence_transformers import SentenceTransformer, models
 
-from sparkinfer import ModelError, OptionError, embedding_udf
+from sparkinfer import EngineError, ModelError, OptionError, embedding_udf, export_onnx
 from sparkinfer.tasks.embedding import Embedding
 from tests.helpers import MINILM, run, runner
-from tests.tiny import SENTENCES
+from tests.tiny import SENTENCES, users_onnx
 
 TEXTS = [*SENTENCES, " ".join(SENTENCES * 3)]
 
@@ -121,14 +121,20 @@ def test_pooling_may_read_other_tokens_than_the_model_does(encoder, tmp_path, de
 
 def test_vectors_are_normalised_after_the_cut(encoder, tmp_path):
     plain = saved(tmp_path / "plain", encoder("bert", "embedding"))
-    unit = saved(tmp_path / "unit", encoder("bert", "embedding"), after=[models.Normalize()], truncate_dim=16)
-    cut = {"truncate_dim": 8, "normalize_embeddings": True}
-    assert_matches(plain, dimensions=8, reference={"truncate_dim": 8})
-    assert_matches(plain, dimensions=8, normalize=True, reference=cut)
-    assert_matches(unit, dimensions=8, reference=cut)
-    assert_matches(unit, dimensions=32, reference={"truncate_dim": 32})
-    assert_matches(unit, normalize=True, reference={"normalize_embeddings": True})
-    assert_matches(unit)
+    unit = saved(tmp_path / "unit", encoder("bert", "embedding"), after=[models.Normalize()])
+    declared = unit / "config_sentence_transformers.json"
+    declared.write_text(json.dumps(json.loads(declared.read_text()) | {"truncate_dim": 16}))
+    for model, arguments, size, normalizes in [
+        (plain, {"dimensions": 8}, 8, False),
+        (plain, {"dimensions": 8, "normalize": True}, 8, True),
+        (unit, {"dimensions": 8}, 8, True),
+        (unit, {"dimensions": 32}, 32, True),
+        (unit, {"normalize": True}, 16, True),
+        (unit, {}, 16, False),
+    ]:
+        oracle = SentenceTransformer(str(model), device="cpu", truncate_dim=size)
+        expected = oracle.encode(TEXTS, normalize_embeddings=normalizes)
+        np.testing.assert_allclose(run(Embedding, model, TEXTS, **arguments), expected, atol=1e-4)
     whole = np.array(run(Embedding, plain, TEXTS, options={"long_text": "window"}))[:, :8]
     raw = run(Embedding, unit, TEXTS, options={"long_text": "window"}, dimensions=8, normalize=False)
     np.testing.assert_allclose(raw, whole, atol=1e-5)
@@ -148,3 +154,11 @@ def test_vector_options_that_cannot_apply_are_refused_on_the_driver(encoder, tmp
     ]:
         with pytest.raises(OptionError, match=message):
             embedding_udf(model, **arguments)
+
+
+def test_a_users_engine_follows_pooling_only_if_it_ends_at_the_hidden_states(encoder, tmp_path):
+    model = encoder("distilbert", "embedding")
+    ours = run(Embedding, model, TEXTS, options={"engine": users_onnx(tmp_path, model, "embedding")}, pooling="cls")
+    np.testing.assert_allclose(ours, run(Embedding, model, TEXTS, pooling="cls"), atol=1e-4)
+    with pytest.raises(EngineError, match="cannot follow pooling="):
+        run(Embedding, model, TEXTS, options={"engine": export_onnx(model, tmp_path / "mean.onnx")}, pooling="cls")

@@ -88,7 +88,11 @@ def test_parquet_keeps_its_other_columns(spark, command, encoder, tmp_path):
         ("ner --aggregation max --ignore-labels O,LOC", "token", {"aggregation": "max", "ignore_labels": ["O", "LOC"]}),
         ("redact --labels per,email --labels IP", "token", {"labels": ["per", "email", "IP"]}),
         ("classify --top-k 2", "sequence", {"top_k": 2}),
-        ("embed --prompt b:", "embedding", {"prompt": "b:"}),
+        (
+            "embed --prompt b: --normalize --dimensions 4 --pooling cls",
+            "embedding",
+            {"prompt": "b:", "normalize": True, "dimensions": 4, "pooling": "cls"},
+        ),
         (
             "answer --question a --max-answer-len 3 --handle-impossible-answer",
             "span",

@@ -47,7 +47,9 @@ class PackedVisionEncoder(MediaModel):
 class _Network(ABC):
     def __init__(self, model: Model, head: tuple[Dense, ...], weights: Weights) -> None:
         self._device, self._dtype = weights.device, weights.dtype
-        self._head = [weights.head(step.name, step.activation) for step in head]
+        self._exact_weights = Weights(model, replace(weights.arithmetic, precision="float32"))
+        # bfloat16 would round a logit of 10 by more than a close call's margin.
+        self._head = [self._exact_weights.head(step.name, step.activation) for step in head]
         self._pooler = Pooler(model) if model.spec.output is Output.VECTOR else None
 
     @abstractmethod
@@ -55,10 +57,10 @@ class _Network(ABC):
         """One vector for each image, from float32."""
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        x = self.features(inputs[PIXELS].to(self._device))
+        x = self.features(inputs[PIXELS].to(self._device)).float()
         for step in self._head:
-            x = step(x.to(self._dtype))
-        return self._pooler.finish(x.float()) if self._pooler else x
+            x = step(x)
+        return self._pooler.finish(x) if self._pooler else x
 
 
 class _Transformer(_Network):
@@ -89,8 +91,8 @@ class _Transformer(_Network):
 class _ResidualNetwork(_Network):
     def __init__(self, model: Model, described: vision_blueprint.ResidualNetwork, weights: Weights) -> None:
         super().__init__(model, described.head, weights)
-        # Five sixths of bfloat16's error in ResNet-50 arise in the stem and the first block.
-        exact = Weights(model, replace(weights.arithmetic, precision="float32"))
+        # Much of bfloat16's error in ResNet-50 arise in the stem and the first block.
+        exact = self._exact_weights
         self._stem, self._pooling = load_convolution(described.stem, exact), described.pooling
         first, *others = described.blocks
         self._blocks = [ResidualBlock(first, exact), *(ResidualBlock(block, weights) for block in others)]

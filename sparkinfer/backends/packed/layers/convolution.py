@@ -37,6 +37,8 @@ class OneDnnConvolution(Convolution):
         return result
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        if x.dtype != self._bias.dtype:  # torch refuses that for the fused sum.
+            return super().add_to(residual, x)
         add = torch.ops.mkldnn._convolution_pointwise_.binary
         total: Tensor = add(residual, x, *self._arguments(x), "add", None, "relu", [], None)
         return total
@@ -69,8 +71,10 @@ def load_convolution(described: vision_blueprint.Convolution, weights: Weights) 
     weight = weights.read(f"{described.name}.weight").float() * scale[:, None, None, None]
     # The products tell whether oneDNN has instructions for this precision.
     fuses = weights.device.type == "cpu" and weights.arithmetic.linear is not Linear and _onednn_works(weights.dtype)
-    kind = OneDnnConvolution if fuses else Convolution
-    return kind(weights.place(weight), weights.place(shift - mean * scale), described.stride)
+    weight, bias = weights.place(weight), shift - mean * scale
+    if fuses:  # The bias stays in float32. It cancels much of the sum, so its rounding would show.
+        return OneDnnConvolution(weight, bias, described.stride)
+    return Convolution(weight, weights.place(bias), described.stride)
 
 
 @cache
@@ -81,5 +85,5 @@ def _onednn_works(dtype: torch.dtype) -> bool:
 
 
 def _trial(kind: type[Convolution], x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    x, weight = x.contiguous(memory_format=torch.channels_last), weight / 16
+    x, weight, bias = x.contiguous(memory_format=torch.channels_last), weight / 16, bias.float()
     return kind(weight, bias, 2).add_to(kind(-weight, bias, 2)(x), x)

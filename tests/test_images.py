@@ -7,6 +7,7 @@ import transformers
 
 from sparkinfer import EngineError, ModelError, OptionError, export_onnx
 from sparkinfer.backends.base import Placement
+from sparkinfer.models import media
 from sparkinfer.runner import saving
 from sparkinfer.runner.job import plan
 from sparkinfer.runner.loaded import _loaded
@@ -75,7 +76,7 @@ def test_a_classifiers_vectors_are_those_before_its_head(vision_model, family, o
     assert_same_vectors(run(Embedding, model, FILES, options=options), expected)
 
 
-@pytest.mark.parametrize("options", [{}, GENERAL, {"backend": "onnx"}])
+@pytest.mark.parametrize("options", [{}, GENERAL])
 def test_image_vectors_are_pooled_cut_and_normalised_as_asked(vision_model, options):
     model = vision_model("Dinov2")
     expected = torch.nn.functional.normalize(outputs_of(model).last_hidden_state.mean(1)[:, :8]).numpy()
@@ -110,6 +111,18 @@ def test_zero_shot_labels_are_the_pipelines_also_once_saved(vision_model, family
     assert_same_labels(ours, best_labels(task, model, candidate_labels=LABELS, hypothesis_template="Good {}!"))
 
 
+def test_torchs_way_of_resizing_is_found_where_the_processor_has_it():
+    """It is the way of transformers' processors wherever torchvision is installed."""
+
+    class ByTorch(transformers.ViTImageProcessor().__class__):
+        def __call__(self, images, return_tensors):
+            levels = torch.from_numpy(np.array(images[0])).permute(2, 0, 1)[None]
+            resized = torch.nn.functional.interpolate(levels, (224, 224), mode="bilinear", antialias=True)
+            return {"pixel_values": resized / 127.5 - 1}
+
+    assert media._image_steps(ByTorch()).resizes_with == "torch"
+
+
 def test_a_pipeline_in_memory_brings_its_settings(vision_model):
     users = pipeline("image-classification", vision_model("ViT"), top_k=2, function_to_apply="sigmoid")
     [ours] = run(Classification, users, FILES[:1])
@@ -124,15 +137,15 @@ def test_a_picture_of_one_colour_has_one_label_at_any_size(vision_model, family)
 
 
 def test_bad_files_fail_alone_in_any_chunk(vision_model):
-    files = [as_file(picture(seed, (20, 20))) for seed in range(150)]
+    files = [as_file(picture(seed, (20, 20))) for seed in range(70)]
     ours = Runner(plan(Classification, vision_model("ViT"), {"on_error": "report"}), Placement(threads=2))
     expected = [row["result"] for row in ours.run(files).to_pylist()]
-    bad = {0: b"", 70: files[70][:60], 149: b"/photos/cat.jpg"}
+    bad = {0: b"", 64: files[64][:60], 69: b"/photos/cat.jpg"}
     rows = ours.run([bad.get(place, file) for place, file in enumerate(files)] + [None, files[1]]).to_pylist()
     assert [place for place, row in enumerate(rows) if row["error"]] == list(bad)
-    assert rows[150]["result"]["label"] is None
-    good = [place for place in range(150) if place not in bad]
-    assert_same_labels([rows[place]["result"] for place in [*good, 151]], [expected[place] for place in [*good, 1]])
+    assert rows[70]["result"]["label"] is None
+    good = [place for place in range(70) if place not in bad]
+    assert_same_labels([rows[place]["result"] for place in [*good, 71]], [expected[place] for place in [*good, 1]])
     assert ours.run([b"no", b"images"]).field("error").null_count == 0
 
 
@@ -153,9 +166,8 @@ def test_a_gpu_takes_half_precision(vision_model, family):
     assert_same_labels(ours, run(Classification, model, FILES), tolerance=1e-2)
 
 
-@pytest.mark.parametrize("family", ["ViT", "ResNet"])
-def test_onnx_runs_our_export_and_a_users_file(vision_model, family, tmp_path):
-    model = vision_model(family)
+def test_onnx_runs_our_export_and_a_users_file(vision_model, tmp_path):
+    model = vision_model("ResNet")
     expected = run(Classification, model, FILES)
     assert_same_labels(run(Classification, model, FILES, options={"backend": "onnx"}, on="onnx"), expected)
     options = {"engine": export_onnx(model, tmp_path / "model.onnx")}

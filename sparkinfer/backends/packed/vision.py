@@ -42,6 +42,8 @@ class PackedVisionEncoder(MediaModel):
             return _Transformer(model, described, RescaledWeights(model, arithmetic, described.rescaled))
 
         super().__init__(setup, build)
+        if isinstance(described, vision_blueprint.ResidualNetwork):
+            self.close_call_margin *= 3  # bfloat16 moves its logits further than a transformer's.
 
 
 class _Network(ABC):

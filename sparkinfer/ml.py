@@ -27,7 +27,7 @@ from sparkinfer.spark.scheduling import with_inference
 from sparkinfer.spark.udf import ModelUdf
 from sparkinfer.tasks.vectors import VectorTask
 
-HandleInvalid = Literal["skip", "error", "keep"]
+HandleInvalid = Literal["zeros", "skip", "error", "keep"]
 
 _NO_VECTOR = "has no vector, because its input is null or blank, or failed"
 _BLOCK = 16 << 20
@@ -44,9 +44,9 @@ class InferenceTransformer(
         udf: What one of the model factories returned.
         inputCol: The column to read; or `inputCols`, for a UDF of several.
         asVector: Gives Spark ML vectors in place of `array<float>`.
-        handleInvalid: With `asVector`, what becomes of a row that has no vector. Estimators cannot read a null, and
-            would put a stand-in in some cluster or class, so "skip" leaves the row out. "error" fails the job, and
-            "keep" gives it a null.
+        handleInvalid: With `asVector`, what becomes of a row that has no vector. Estimators cannot read a null, so
+            it gets "zeros", as from Spark's Word2Vec. "skip" leaves the row out, "error" fails the job, and "keep"
+            gives it a null.
     """
 
     asVector: "Param[bool]" = Param(
@@ -61,7 +61,7 @@ class InferenceTransformer(
         *,
         inputCols: Sequence[str] | None = None,
         asVector: bool = False,
-        handleInvalid: HandleInvalid = "skip",
+        handleInvalid: HandleInvalid = "zeros",
     ) -> None:
         super().__init__()
         saving.check_savable(job_of(udf))
@@ -89,19 +89,22 @@ class InferenceTransformer(
 
     def _with_vectors(self, dataset: DataFrame) -> DataFrame:
         name, job, handling = self.getOutputCol(), job_of(self.udf), self.getHandleInvalid()
-        warning = f"InferenceTransformer left out each row that {_NO_VECTOR}. Pass handleInvalid='keep' to see them."
-        udf = as_udf(job, self.udf.channel, warning if handling == "skip" else None)
+        task = job.task()
+        size = task.vector_size if isinstance(task, VectorTask) else None
+        outcome = {"zeros": "gave zeros to", "skip": "left out"}.get(handling)
+        warning = f"InferenceTransformer {outcome} each row that {_NO_VECTOR}. Pass handleInvalid='keep' to see them."
+        udf = as_udf(job, self.udf.channel, warning if outcome else None)
         result = with_inference(dataset, name, udf(*self.getInputCols()))
         array = functions.col(f"`{name.replace('`', '``')}`")
         if handling == "skip":
             result = result.where(array.isNotNull())
-        elif handling == "error":
+        elif handling == "zeros" and size:
+            array = functions.coalesce(array, functions.array_repeat(functions.lit(0).cast("float"), size))
+        elif handling != "keep":
             refusal = functions.raise_error(f"A row {_NO_VECTOR}. Pass handleInvalid='skip' to leave such rows out.")
             array = functions.coalesce(array, refusal)
         vector = functions.when(array.isNotNull(), array_to_vector(array))
         # Without the size, an estimator runs the model on a batch to find it, and a stream cannot be assembled.
-        task = job.task()
-        size = task.vector_size if isinstance(task, VectorTask) else None
         return result.withColumn(name, vector.alias(name, metadata={"ml_attr": {"num_attrs": size}} if size else {}))
 
     def write(self) -> MLWriter:

@@ -29,7 +29,7 @@ def embed(encoder):
 
 def test_kmeans_and_a_logistic_regression_fit_without_the_blank_rows_and_are_saved(frame, embed, tmp_path):
     stages = [
-        InferenceTransformer(embed, outputCol="features", asVector=True),
+        InferenceTransformer(embed, outputCol="features", asVector=True, handleInvalid="skip"),
         KMeans(k=2, seed=0, maxIter=3, distanceMeasure="cosine", predictionCol="cluster"),
         LogisticRegression(maxIter=3),
     ]
@@ -39,6 +39,13 @@ def test_kmeans_and_a_logistic_regression_fit_without_the_blank_rows_and_are_sav
     np.testing.assert_allclose([row.features.toArray() for row in rows], results(embed, TEXTS), atol=1e-6)
     assert [row.cluster for row in rows] in ([0, 1] * 3, [1, 0] * 3)
     assert [row.prediction for row in rows] == [0, 1] * 3
+
+
+def test_a_blank_row_gets_zeros_so_that_a_pipeline_fits_and_loses_no_row(frame, embed):
+    stages = [InferenceTransformer(embed, outputCol="features", asVector=True), KMeans(k=3, seed=0, maxIter=2)]
+    rows = Pipeline(stages=stages).fit(frame).transform(frame).collect()
+    assert [row.text for row in rows] == [*TEXTS, None, " "]
+    assert [round(row.features.norm(2), 5) for row in rows] == [1] * 6 + [0] * 2
 
 
 def test_a_row_without_a_vector_may_be_kept_or_fail_the_job(frame, embed):
@@ -65,5 +72,5 @@ def test_a_udf_that_gives_no_vectors_is_refused(encoder, embed):
     ]:
         with pytest.raises(OptionError, match=message):
             InferenceTransformer(udf, asVector=True)
-    with pytest.raises(OptionError, match="handleInvalid must be 'skip' or"):
+    with pytest.raises(OptionError, match="handleInvalid must be 'zeros' or"):
         InferenceTransformer(embed, asVector=True, handleInvalid="drop")

@@ -9,6 +9,7 @@ import mlflow
 import pytest
 
 from tests.helpers import assert_same_entities, assert_same_labels, generate, pipeline
+from tests.test_prompts import chat_model
 from tests.tiny import SENTENCES
 
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
@@ -72,8 +73,8 @@ def test_translation_and_ner_are_saved_counted_and_masked(run, translator, encod
     assert counts.rows == len(TEXTS)
 
 
-def test_tickets_get_a_topic_and_typed_facts(run, encoder):
-    model = encoder("llama", "causal", bos_token_id=0, eos_token_id=2, max_position_embeddings=512)
+def test_tickets_get_a_topic_and_typed_facts(run, encoder, tmp_path):
+    model = chat_model(encoder, tmp_path, max_position_embeddings=512)
     topics, facts, counts = run("language_model_over_a_table", model=model, table="").shown
     assert len(topics) == len(facts) == counts.rows == 3
     assert all(row["label"] in ("billing", "delivery", "other") and row["score"] > 1 / 3 for row in topics)

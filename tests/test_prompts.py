@@ -11,7 +11,7 @@ from sparkinfer import ModelError, OptionError
 from sparkinfer.tasks.generation import Generation
 from sparkinfer.tasks.prompts import Conversation
 from tests.helpers import runner
-from tests.tiny import SENTENCES
+from tests.tiny import SENTENCES, WINDOW
 
 pytestmark = pytest.mark.versions
 
@@ -28,7 +28,7 @@ SHORT = {"max_new_tokens": 2, "on_error": "report"}
 def chat_model(encoder, folder, template=CHAT, **config):
     model = shutil.copytree(encoder("llama", "causal", bos_token_id=0, eos_token_id=2, **config), folder / "chat")
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    tokenizer.chat_template = template
+    tokenizer.chat_template, tokenizer.model_max_length = template, config.get("max_position_embeddings", WINDOW)
     tokenizer.save_pretrained(model)
     return model
 

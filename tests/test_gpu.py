@@ -364,6 +364,22 @@ def test_the_decoder_replays_graphs_and_gives_its_cache_back(translator, encoder
     assert torch.cuda.memory_allocated() <= before
 
 
+@pytest.mark.parametrize(
+    ("sampling", "arguments"),
+    [
+        (False, {"choices": ["The shop", "The", "Good"]}),
+        (False, {"schema": {"properties": {"a": {"enum": [1, 22]}, "b": {"type": "boolean"}}, "required": ["a", "b"]}}),
+        (True, {"seed": 1, "stop": "e"}),
+    ],
+)
+def test_the_decoder_scores_choices_follows_a_schema_and_draws_as_on_the_cpu(encoder, sampling, arguments):
+    model, options = encoder("llama", "causal"), {"max_new_tokens": 24, "do_sample": sampling}
+    expected = run(Generation, model, TEXTS[:4], options=options, **arguments)
+    ours = run(Generation, model, TEXTS[:4], options=options, gpu=0, **arguments)
+    assert (backend().backend, backend().device.type) == ("packed", "cuda")
+    assert ours == [row if sampling else pytest.approx(row, abs=1e-4) for row in expected]
+
+
 @pytest.mark.parametrize(("stored", "asked"), [("bfloat16", "auto"), ("float16", "auto"), ("float32", "fast")])
 def test_the_decoder_keeps_a_checkpoints_half_precision(encoder, tmp_path, stored, asked):
     require_flash_attention()

@@ -11,7 +11,7 @@ import pytest
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from sparkinfer import OptionError, generation_udf, metrics
+from sparkinfer import OptionError, generation_udf, metrics, with_inference
 from sparkinfer.cli.main import main
 from sparkinfer.ml import InferenceTransformer
 from sparkinfer.mlflow import log_model
@@ -126,6 +126,7 @@ def test_with_a_seed_each_partition_draws_apart_and_the_same_again(spark, model)
     first = collected(frame)
     assert len(set(first)) == 6
     assert collected(frame.where(F.col("text") != first[0])) == first[1:]
+    assert collected(with_inference(spark.range(0, 6, 1, 2), "text", udf(F.lit("Good."))).select("text")) == first
 
 
 @pytest.mark.parametrize("schema", [Stay, T.StructType([T.StructField("ok", T.BooleanType(), False)])])
@@ -155,6 +156,18 @@ def test_a_logged_model_takes_its_fields_by_name_or_conversations(store, model):
     logged = mlflow.pyfunc.load_model(log_model(udf, "chat", conversations=True).model_uri)
     replies = logged.predict(pd.DataFrame({"messages": [conversation]}))["result"]
     assert list(replies) == without_spark(udf, [Conversation.of(conversation)])
+
+
+def test_a_logged_models_seeded_rows_go_on_from_batch_to_batch(spark, store, model):
+    udf = generation_udf(model, template="{body}{count}", do_sample=True, seed=1, max_new_tokens=8)
+    logged = mlflow.pyfunc.spark_udf(spark, log_model(udf, "seeded").model_uri, env_manager="local")
+    frame = spark.range(0, 4, 1, 1).select(F.lit("Good.").alias("body"), F.lit(3).alias("count"))
+    spark.conf.set("spark.sql.execution.arrow.maxRecordsPerBatch", 2)
+    try:
+        drawn = collected(frame.select(logged("body", "count").result))
+    finally:
+        spark.conf.unset("spark.sql.execution.arrow.maxRecordsPerBatch")
+    assert len(set(drawn)) == 4 and drawn == collected(frame.select(udf("body", "count")))
 
 
 def test_the_command_fills_the_template_from_the_columns(spark, model, tmp_path, capsys):

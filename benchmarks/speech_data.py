@@ -13,7 +13,7 @@ _CHARACTERS_A_SECOND = 16
 
 
 def spoken(text):
-    command = ["espeak-ng", "-v", "en-us", "-s", "160", "--stdout"]
+    command = ["espeak-ng", "-v", "en-us", "-s", "160", "--stdin", "--stdout"]
     samples = read_audio(subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout, RATE)
     return {"text": text, "content": wav_file(samples), "seconds": len(samples) / RATE}
 
@@ -37,4 +37,4 @@ def clips(data, count):
 
 
 def long_recording(data, seconds, number=0):
-    return next(_passages(data, [seconds], 2000 + 200 * number))
+    return next(_passages(data, [seconds], 1500 + 200 * number))

@@ -80,11 +80,16 @@ class DecoderNetwork:
         layout = Layout(bounds, int(sources.lengths.max()), sources.lengths.tolist())
         embedded = self.embed_sources(sources, ids, position_ids)
         hidden = self._source_stack(embedded, PackedContext(places, layout, self._source_kernels))
-        targets = self.upload(slots.astype(np.int64))
+        self.store_sources(hidden, self.upload(slots.astype(np.int64)), cache)
+
+    def store_sources(self, hidden: Tensor, slots: Tensor, cache: KeyValueCache) -> None:
         for depth, layer in enumerate(self._source_layers):
             key, value = layer.keys_and_values(hidden)
-            self.operations.store(cache.keys[depth], targets, key[: len(slots)])
-            self.operations.store(cache.values[depth], targets, value[: len(slots)])
+            self.operations.store(cache.keys[depth], slots, key[: len(slots)])
+            self.operations.store(cache.values[depth], slots, value[: len(slots)])
+
+    def context(self, work: Pass, cache: KeyValueCache) -> "CachedContext":
+        return CachedContext(work, cache, self._depths, self.operations)
 
     def embed_sources(self, sources: Sequences, ids: Tensor, position_ids: Tensor) -> Tensor:
         assert self._source_stack is not None
@@ -94,7 +99,7 @@ class DecoderNetwork:
         """Nothing reads what follows the last layer's keys and values, so it is not computed."""
         # Our kernel has one thread. With many queries to each key, torch's is about as quick, and uses them all.
         operations = self.operations if torch.get_num_threads() == 1 else Operations()
-        context = _CachedContext(work, cache, self._depths, operations)
+        context = CachedContext(work, cache, self._depths, operations)
         x, last = self._stack.embeddings(work.tokens[0], work.tokens[1]), self._last_attention
         for layer in self._stack.layers[: self._stack.layers.index(last)]:
             x = layer(x) if isinstance(layer, FeedForward) else layer(x, context)
@@ -103,10 +108,10 @@ class DecoderNetwork:
     def step(self, work: Pass, cache: KeyValueCache) -> Tensor:
         """The last hidden states."""
         embedded = self._stack.embeddings(work.tokens[0], work.tokens[1])
-        return self._stack(embedded, _CachedContext(work, cache, self._depths, self.operations))
+        return self._stack(embedded, self.context(work, cache))
 
 
-class _CachedContext(Context):
+class CachedContext(Context):
     def __init__(
         self,
         work: Pass,

@@ -57,7 +57,7 @@ class PackedWhisper(PackedDecoder):
 
     def _budget(self) -> Budget:
         budget = super()._budget()
-        return budget if self.on_gpu else budget._replace(beams=_CPU_UTTERANCES)
+        return budget if self.on_gpu or self._network.keeps_only_states else budget._replace(beams=_CPU_UTTERANCES)
 
     def _transcript(self, ids: list[int], prompt_length: int, utterance: Utterance, hearing: Hearing) -> Transcript:
         language, ids = self._codes.get(ids[0], utterance.language), ids[prompt_length:]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import transformers
 
-from sparkinfer import OptionError, transcription_udf
+from sparkinfer import ModelError, OptionError, transcription_udf
 from sparkinfer.audio import wav_file
 from sparkinfer.backends.base import Placement
 from sparkinfer.runner.job import plan
@@ -81,8 +81,8 @@ def test_silence_noise_and_clicks_give_no_words():
     clicks = silence(4)
     clicks[::9000] = 0.5
     burst = np.concatenate([silence(2), noise(1), silence(2)])
-    rows = transcribe(silence(3), silence(0), noise(5), tone(4), clicks, burst)
-    assert rows == [{"text": "", "language": None}] * 6
+    rows = transcribe(silence(3), silence(0), noise(5), tone(4), clicks, burst, noise(0.15), language="en")
+    assert [row["text"] for row in rows] == [""] * 7
 
 
 @pytest.mark.parametrize(("language", "code"), [("de", "de"), ("German", "de"), ("fra", "fr"), ("pt-BR", "pt")])
@@ -99,7 +99,9 @@ def test_an_english_only_model_takes_no_other_language():
         transcription_udf(model, language="fr")
 
 
-def test_mistakes_are_refused_at_the_call(ctc):
+def test_mistakes_are_refused_at_the_call(ctc, encoder):
+    with pytest.raises(ModelError, match="Choose a speech recognition model"):
+        transcription_udf(encoder("bert", "sequence"))
     with pytest.raises(OptionError, match="Did you mean 'german'"):
         transcription_udf(WHISPER, language="germen")
     with pytest.raises(OptionError, match="timestamps must be bool"):
@@ -149,6 +151,12 @@ def test_long_text_may_cut_or_refuse_a_long_recording(ctc):
     assert cut == {"result": first, "error": None, "truncated": True}
     [refused] = transcribe(sound, model=ctc, options={"long_text": "error", "on_error": "report"})
     assert "longer than 30 seconds" in refused["error"]
+
+
+@pytest.mark.versions
+def test_a_pipeline_object_brings_its_settings(ctc):
+    whole = pipeline(RECOGNITION, ctc, chunk_length_s=10)
+    assert transcribe(SPANISH, model=whole) == transcribe(SPANISH, model=ctc)
 
 
 def test_through_spark_with_a_null_a_bad_file_and_paths(spark, ctc):

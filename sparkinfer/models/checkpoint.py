@@ -10,7 +10,7 @@ from sparkinfer.models.description import describe
 from sparkinfer.models.outputs import Output
 from sparkinfer.models.source import Source
 from sparkinfer.models.spec import ModelSpec
-from sparkinfer.models.speech_description import with_speech
+from sparkinfer.models.speech_description import require_feature_extractor, with_speech
 from sparkinfer.models.speech_spec import RECOGNITION
 
 
@@ -30,12 +30,13 @@ def _write_transformer(
     source: Source, root: Path, output: Output | None, pipeline: str | None, trust: bool, target: Path
 ) -> ModelSpec:
     name = source.name
-    if output is Output.TRANSCRIPT:
-        pipeline = RECOGNITION
     if not (sentence_modules.transformer_folder(root) / "config.json").is_file():
         raise ModelError(
             f"{name} has no config.json. Name a folder written by save_pretrained, or one within it with subfolder=."
         )
+    if output is Output.TRANSCRIPT:
+        require_feature_extractor(name, root)
+        pipeline = RECOGNITION
     with staging.with_settings_applied(name, root) as folder:
         loaded = load_checked(name, root, folder, output, pipeline, trust)
         if source.tokenizer and source.tokenizer.is_named:

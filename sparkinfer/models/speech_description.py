@@ -22,11 +22,17 @@ _WINDOW_SECONDS = 30
 _LEAST_MULTILINGUAL_VOCABULARY = 51865
 
 
+def require_feature_extractor(name: str, root: Path) -> None:
+    if not any(root.glob("*processor_config.json")):
+        raise ModelError(
+            f"{name} has no preprocessor_config.json. Choose a speech recognition model, such as openai/whisper-base. "
+            "If it is one, save its processor in the same folder, or pass that object as tokenizer=."
+        )
+
+
 def with_speech(name: str, spec: ModelSpec, loaded: Loaded, target: Path) -> ModelSpec:
     """Also writes the `SpeechSpec` to `target`, and what our own Whisper needs."""
-    extractor = next((part for part in loaded.other_preprocessors if hasattr(part, "sampling_rate")), None)
-    if extractor is None:
-        raise ModelError(f"{name} has no feature extractor for audio. Choose a speech recognition model.")
+    extractor = next(part for part in loaded.other_preprocessors if hasattr(part, "sampling_rate"))
     if loaded.tokenizer is None or loading.is_empty(loaded.tokenizer):
         raise loading.no_tokenizer(name)
     if loaded.config.model_type != "whisper":

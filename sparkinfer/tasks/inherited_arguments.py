@@ -18,11 +18,12 @@ _RENAMED = {
     "src_lang": "source_lang",
     "tgt_lang": "target_lang",
     "max_seq_len": "max_length",
+    "return_timestamps": "timestamps",
 }
 # These steer batching, windows and speed, all of which are ours to decide.
 _IGNORED = {
     *("batch_size", "num_workers", "padding", "stride", "doc_stride", "pad_token_id", "use_cache"),
-    *("cache_implementation", "_legacy", "tokenizer", "prefix_length"),
+    *("cache_implementation", "_legacy", "tokenizer", "prefix_length", "chunk_length_s", "stride_length_s"),
 }
 # Settings that we have no argument for, with the values that ask for what we do anyway.
 _HARMLESS_VALUES: dict[str, tuple[object, ...]] = {
@@ -35,6 +36,8 @@ _HARMLESS_VALUES: dict[str, tuple[object, ...]] = {
     "skip_special_tokens": (True,),
     "clean_up_tokenization_spaces": (False,),
     "top_k": (1,),
+    "num_beams": (1,),
+    "task": ("transcribe",),
     "truncation": (False, "do_not_truncate"),
 }
 

@@ -21,6 +21,8 @@ _CPU_UTTERANCES = 16
 """Each holds the keys of a whole window, and reading those, not the weights, is then most of a step."""
 _NO_SPEECH_ABOVE, _DOUBTFUL_BELOW = 0.6, -1.0
 """OpenAI's thresholds, for the probability of no speech and for the mean log-probability of the text."""
+_FEW_TOKENS = 6
+"""Of what is no speech, Whisper is also quite sure that it says "you" or "Thank you."."""
 _LEAST_PROGRESS_SECONDS = 1.0
 
 
@@ -61,7 +63,7 @@ class PackedWhisper(PackedDecoder):
 
     def _transcript(self, ids: list[int], prompt_length: int, utterance: Utterance, hearing: Hearing) -> Transcript:
         language, ids = self._codes.get(ids[0], utterance.language), ids[prompt_length:]
-        doubtful = hearing.looped or hearing.log_probability / len(ids) < _DOUBTFUL_BELOW
+        doubtful = hearing.looped or len(ids) <= _FEW_TOKENS or hearing.log_probability / len(ids) < _DOUBTFUL_BELOW
         if doubtful and hearing.no_speech_probability > _NO_SPEECH_ABOVE:
             return Transcript([])
         overran = hearing.looped or ids[-1] != self._whisper.end_id

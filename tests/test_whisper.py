@@ -34,6 +34,7 @@ def test_timestamps_are_ruled_as_in_transformers(seed):
     config = SimpleNamespace(
         no_timestamps_token_id=NO_TIMESTAMPS, eos_token_id=END, bos_token_id=END, max_initial_timestamp_index=5
     )
+    config.forced_decoder_ids = None
     theirs, ids = transformers.WhisperTimeStampLogitsProcessor(config, begin_index=3), [START, ENGLISH, TASK]
     generator = torch.Generator().manual_seed(seed)
     for _ in range(20):

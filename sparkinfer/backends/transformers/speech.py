@@ -18,6 +18,11 @@ class TransformersSpeech(TransformersPipeline):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._speech = SpeechSpec.read(setup.model.folder)
+        if self._speech.whisper:  # The spec has read these, and transformers 4.50 refuses them beside a language.
+            model = self._pipeline.model
+            for settings in (model.config, model.generation_config, self._pipeline.generation_config):
+                if getattr(settings, "forced_decoder_ids", None):
+                    settings.forced_decoder_ids = None
 
     def start(self, batch: Items, request: Request) -> Callable[[], Array]:
         transcripts = [self._transcribe(utterance, request.settings["timestamps"]) for utterance in batch.values]

@@ -1,4 +1,4 @@
-"""Attention among the patches of each image, where the precision is narrow and the processor has bfloat16."""
+"""Attention among an image's patches or a sound's frames, at a narrow precision on a processor with bfloat16."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from sparkinfer.backends.packed.layers.attention_kernels import Layout, Pattern,
 from sparkinfer.backends.packed.layers.weights import Weights
 
 _PAIRED_CHANNELS = 32
-_MOST_TOKENS = 1024
+_MOST_TOKENS = 1536
 """The kernel's softmax is unrolled, and its keys must stay in a core's cache."""
 
 

@@ -52,8 +52,8 @@ class PackedWhisper(PackedDecoder):
         if self.precision == "float32" and None in outputs:
             raise RowError("The model gave NaN or infinity.")
         transcripts = (
-            OVERFLOWED if ids is None else self._transcript(ids, rules.prompt_length, *known)
-            for ids, *known in zip(outputs, utterances, hearings, strict=True)
+            OVERFLOWED if ids is None else self._transcript(ids, rules.prompt_length, utterance, hearing)
+            for ids, utterance, hearing in zip(outputs, utterances, hearings, strict=True)
         )
         return np.fromiter(transcripts, object)
 

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from sparkinfer.backends import cpu
 from sparkinfer.backends.packed import blueprint
@@ -14,8 +15,9 @@ from sparkinfer.backends.packed.decoder.cache import KeyValueCache
 from sparkinfer.backends.packed.decoder.network import CachedContext, DecoderNetwork, Pass
 from sparkinfer.backends.packed.decoder.operations import Lookup
 from sparkinfer.backends.packed.decoder.whisper.spectrogram import Convolutions, Spectrogram
+from sparkinfer.backends.packed.layers import patch_attention
 from sparkinfer.backends.packed.layers.attention import SourceAttention
-from sparkinfer.backends.packed.layers.attention_kernels import by_length
+from sparkinfer.backends.packed.layers.attention_kernels import Layout, Pattern, by_length
 from sparkinfer.backends.packed.layers.weights import Weights
 from sparkinfer.models.prepared import Model
 from sparkinfer.models.speech_spec import SpeechSpec
@@ -75,14 +77,24 @@ class WhisperNetwork(DecoderNetwork):
         from sparkinfer.backends.packed.decoder.whisper import cpu_attention
 
         config = model.spec.config
-        if not cpu_attention.suits(config["d_model"], config["d_model"] // config["encoder_attention_heads"]):
+        head_size = config["d_model"] // config["encoder_attention_heads"]
+        if not cpu_attention.suits(config["d_model"], head_size):
             return
         layers = describe(model.spec).stack.layers
         described = [layer for layer in layers if isinstance(layer, blueprint.Attention) and layer.reads_source]
         self._state_attention = [cpu_attention.StateAttention(layer, weights) for layer in described]
-        if not (cpu.has_amx() and weights.dtype == torch.bfloat16):
+        if patch_attention.suits(weights, head_size, self.frames):
+            self._source_kernels = dict.fromkeys(self._source_kernels, _among_frames)
+        elif not (cpu.has_amx() and weights.dtype == torch.bfloat16):
             dense = partial(by_length, dense=cpu_attention.attend_densely)
             self._source_kernels = dict.fromkeys(self._source_kernels, dense)
+
+
+def _among_frames(query: Tensor, key: Tensor, value: Tensor, layout: Layout, pattern: Pattern, one: bool) -> Tensor:
+    """The kernel takes sequences of one length, so not the tokens that fill up a pass."""
+    spare = len(query) % layout.longest
+    query, key, value = (x[: len(x) - spare] for x in (query, key, value))
+    return pad(patch_attention.among_patches(query, key, value, layout, pattern, one), (0, 0, 0, 0, 0, spare))
 
 
 class _StateContext(CachedContext):

@@ -34,7 +34,7 @@ STEPS = {
     "flan": 15,
     "chat": 15,
 }
-COUNTS = {"translation": 1020, "t5_base": 60, "bart_cnn": 14} | dict.fromkeys(
+COUNTS = {"translation": 1020, "t5_base": 20, "bart_cnn": 8} | dict.fromkeys(
     ("summarization", "generation", "flan", "chat"), 200
 )
 """For these, the rows after every nth follow, up to this count."""

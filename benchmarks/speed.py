@@ -15,7 +15,6 @@ _WITH_WRAPPERS = (
     "mixed",
     "ner",
     "embedding",
-    "translation",
     "zero_shot",
     "question_answering",
     "rerank",

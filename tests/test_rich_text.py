@@ -199,6 +199,12 @@ def test_an_invented_translation_of_a_fragment_is_tried_again_or_left_out(french
     assert finished.value.value == (expected, False, True)
 
 
+@pytest.mark.parametrize("span", ["<|im_end|>", "[^1]", "{sign}"])
+def test_a_span_right_after_a_full_stop_does_not_hide_the_sentences_end(french, span):
+    (text,) = results(french, [f"Your parcel is late.{span} Call Anna."])
+    assert text == f"Votre colis est en retard.{span} Appeler Anna."
+
+
 def test_an_ampersand_is_written_back_as_its_entity(french):
     turns = translate(*sentences(french, "Ask Smith &amp; Sons."), french.task.vocabulary)
     assert next(turns) == ["Ask Smith & Sons."]

@@ -43,6 +43,15 @@ def without_spark(udf, *columns):
     return Runner(udf.job, Placement()).run(*columns).to_pylist()
 
 
+def test_swapped_columns_and_a_misspelt_schema_are_refused(spark, model):
+    with pytest.raises(OptionError, match=r"in the order \(body, count\)"):
+        generation_udf(model, template="{body} x{count}")("count", "body")
+    with pytest.raises(OptionError, match=r'(?i)session: .*"str"'):
+        generation_udf(model, schema="city str, nights int")
+    with pytest.raises(OptionError, match="as a dict"):
+        generation_udf(model, schema='{"type": "object"}')
+
+
 def test_fields_of_any_type_are_read_as_spark_casts_them_from_python_and_from_sql(spark, model, table):
     udf = generation_udf(model, system="Sort.", template="{body} x{count}", choices=CHOICES, usage=True)
     expected = without_spark(udf, *AS_TEXT)
@@ -177,6 +186,6 @@ def test_the_command_fills_the_template_from_the_columns(spark, model, tmp_path,
     arguments = ["generate", str(file), "--model", str(model), "--schema", schema, "--template"]
     assert main([*arguments, template]) == 0
     rows = [json.loads(line)["generated"] for line in capsys.readouterr().out.splitlines()]
-    assert rows == without_spark(generation_udf(model, template=template, schema=schema), *AS_TEXT[::-1])
+    assert rows == without_spark(generation_udf(model, template=template, schema=schema), ["3", "", "12"], AS_TEXT[0])
     assert main([*arguments, "{body}{subject}"]) != 0
     assert "has no column 'subject'" in capsys.readouterr().err

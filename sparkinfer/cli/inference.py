@@ -44,6 +44,9 @@ def infer(
     keywords = {name: value for name, value in values.items() if name not in asked}
     inputs = [*_question(source, given, **asked), column(source.text)]
     inputs += [column(text_column(source.frame, given.source, f, "--template", "any type")) for f in fields[1:]]
+    if fields[1:]:  # An empty cell of a file is a null, and must not cost the row its answer.
+        is_empty = functions.coalesce(*(value.cast("string") for value in inputs)).isNull()
+        inputs = [functions.when(~is_empty, functions.coalesce(v.cast("string"), functions.lit(""))) for v in inputs]
     kept = [name for name in source.frame.columns if verb.keeps_text or name != source.text]
     if taken := find_column(output.result_column, kept):
         raise click.ClickException(f"The input already has a column {taken!r}. Name the new one with --result-column.")

@@ -33,6 +33,7 @@ def as_udf(job: Job, channel: DriverChannel | None = None, null_warning: str | N
     def prepare(columns: list[Column], names: list[str]) -> list[Column]:
         check_columns(task, len(columns))
         if task.also_reads == "any type":
+            _check_order(names, list(task.signatures[0]))
             columns = [column.cast("string") for column in columns]
         if ARROW_UDF or task.reads != "string":
             return columns
@@ -72,6 +73,14 @@ def _prepare_elements(prepare: Prepare, depth: int, columns: list[Column], names
         return functions.transform(column, lambda element: prepared(element, depth - 1))
 
     return [prepared(columns[0], depth)]
+
+
+def _check_order(names: list[str], fields: list[str]) -> None:
+    if names != fields and sorted(names) == sorted(fields):
+        raise OptionError(
+            f"The template takes its columns in the order ({', '.join(fields)}), and was given ({', '.join(names)}). "
+            "Reorder them. To swap them on purpose, swap the fields in the template."
+        )
 
 
 def _check_one_column(count: int) -> None:

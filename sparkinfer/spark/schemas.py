@@ -26,6 +26,8 @@ _SIMPLE = {
 
 
 def as_json_schema(schema: Schema) -> dict[str, Any]:
+    if isinstance(schema, str) and schema.lstrip().startswith("{"):
+        raise OptionError("A schema that is a string must be DDL. Pass a JSON Schema as a dict, with json.loads.")
     if isinstance(schema, str | DataType):
         return _of_type(arrow_type(schema))
     describe = getattr(schema, "model_json_schema", None)

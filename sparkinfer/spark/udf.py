@@ -93,7 +93,8 @@ def arrow_type(schema: DataType | str) -> pa.DataType:
         typed = SparkSession.active().range(0).select(functions.udf(lambda: None, schema)())
         return to_arrow_type(typed.schema[0].dataType)
     except Exception as error:
-        raise OptionError(f"Cannot read schema={schema!r}. It needs a running session, and Spark's DDL.") from error
+        cause = str(error).strip().partition("\n")[0]
+        raise OptionError(f"Cannot read schema={schema!r} as Spark's DDL, in a running session: {cause}") from error
 
 
 def _arrays(batch: Any) -> list[pa.Array]:

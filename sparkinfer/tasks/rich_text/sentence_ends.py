@@ -19,6 +19,8 @@ _NEXT_WORDS = re.compile(r" +(\w[\w']*+)(,? [a-z])?")
 _OPENS_IN_ANY_CASE = re.compile(r" +(?:i|we|they|he|she|please|thanks|thank you|it is|it's)\b", re.IGNORECASE)
 _HIDDEN_STOP = regex.compile(r"(?:\.[)\]]|(?<=\p{Ll}[.!?](?:`|</\w{1,9}>)))(?= \p{Lu})")
 """The splitter sees none inside brackets or inside the span."""
+_STOP_BEFORE = regex.compile(r"(?<=\p{Ll}{2}[.!?])")
+"""With no space before the span, as before a footnote's mark."""
 _WORDS_BEFORE = re.compile(r"\w ([a-z]+) $")
 
 
@@ -66,6 +68,8 @@ def _find_space_after_sentence(text: str, mark: Mark) -> int | None:
     if stop := _HIDDEN_STOP.match(text, mark.end):
         return stop.end()
     words = _NEXT_WORDS.match(text, mark.end)
+    if words and words[1][0].isupper() and _STOP_BEFORE.match(text, mark.start):
+        return mark.end
     return mark.end if words and words[2] and words[1][1:].islower() and opens_sentence(words[1]) else None
 
 

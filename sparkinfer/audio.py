@@ -46,9 +46,10 @@ def stream_audio(content: bytes, rate: int, most_seconds: float = MOST_SECONDS) 
                 for frame in chain(frames, [None]):
                     yield from map(_mono, resampler.resample(frame))
     except (av.FFmpegError, OSError):
-        raise RowError(
-            "The bytes are not a readable recording, such as WAV, FLAC, MP3, Ogg, M4A, WebM or a video with sound."
-        ) from None
+        cause = "We read WAV, FLAC, MP3, Ogg, M4A, WebM and video with sound." if content else "The file is empty."
+        if content[4:8] == b"ftyp":
+            cause = "The MP4 or M4A file is cut short or damaged, and its index is lost."
+        raise RowError(f"The bytes are not a readable recording. {cause}") from None
 
 
 def read_audio(content: bytes, rate: int, most_seconds: float = MOST_SECONDS) -> Array:

@@ -68,7 +68,9 @@ def _hint(content: bytes) -> str:
     if content[4:8] == b"ftyp" and content[8:11] in (b"hei", b"hev", b"mif"):
         return "They are HEIC. Convert it to JPEG or PNG."
     start = content[:256]
-    return f"They are text, such as a path. {_HOW_TO_READ}" if start.isascii() and b"\0" not in start else _HOW_TO_READ
+    if not start.isascii() or b"\0" in start:
+        return _HOW_TO_READ
+    return f"They are text. If that is a path: {_HOW_TO_READ}"
 
 
 def _at_8_bits(image: "Image") -> "Image":

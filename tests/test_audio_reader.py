@@ -58,7 +58,8 @@ def test_a_recording_comes_in_short_blocks_until_the_limit():
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"", "not a readable recording"),
+        (b"", "not a readable recording. The file is empty"),
+        (b"\0\0\0\x14ftypM4A \0\0\2\0M4A ", "cut short or damaged"),
         (b"/data/call.wav", "not a readable recording"),
         (wav_file(tone(1))[:20], "not a readable recording"),
         (encoded(None, container="mp4", picture=True), "no sound track"),

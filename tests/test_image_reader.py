@@ -85,7 +85,7 @@ def test_an_animation_gives_its_first_frame(kind):
     ("content", "cause"),
     [
         (b"", "is empty"),
-        (b"s3://secret/cat.jpg", r"text, such as a path\. Read the files with spark.read.format\('binaryFile'\)"),
+        (b"s3://secret/cat.jpg", r"text\. If that is a path: Read the files with spark.read.format\('binaryFile'\)"),
         (COLOURS.tobytes(), "not a whole image in a format"),
         (b"\0\0\0\x18ftypheic" + bytes(40), "HEIC"),
         (as_file(COLOURS, "EPS"), "not a whole image in a format"),

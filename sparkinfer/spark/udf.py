@@ -27,6 +27,7 @@ ARROW_UDF = getattr(functions, "arrow_udf", None)
 class ModelUdf(Protocol):
     """A Spark UDF that runs a model."""
 
+    __name__: str
     model_info: dict[str, Any]
     returnType: DataType
     channel: DriverChannel
@@ -42,6 +43,13 @@ class Call(NamedTuple):
 def call_of(column: Column) -> Call | None:
     """The call whose result `column` is. None for any other expression, and for a column that is only named."""
     return vars(column).get("_call")
+
+
+def _name_of(column: Column) -> str:
+    """Spark 4 prints a UDF's result as its own internals."""
+    if call := call_of(column):
+        return f"{call.udf.__name__}({', '.join(map(_name_of, call.columns))})"
+    return str(column).removeprefix("Column<'").removesuffix("'>")
 
 
 def wrap(
@@ -72,7 +80,7 @@ def wrap(
     @functools.wraps(make(()))
     def udf(*columns: Column | str) -> Any:
         given = [functions.col(column) if isinstance(column, str) else column for column in columns]
-        names = [str(column).removeprefix("Column<'").removesuffix("'>") for column in given]
+        names = list(map(_name_of, given))
         sent = prepare(given, names)
         result = make([name[:80] for name in names])(*sent)
         if sent is not given:

@@ -1,5 +1,6 @@
 """Speech to text. Recordings are read as streams, and their parts go to the model in rounds of a bounded size."""
 
+import difflib
 import re
 from collections import deque
 from collections.abc import Iterator
@@ -79,11 +80,17 @@ class Transcription(Task[_Progress]):
     def _code_of(self, language: str) -> str:
         known = self._speech.languages
         if not known:
-            raise OptionError("This model cannot be told the language: it hears its own. Leave language out.")
+            raise OptionError(
+                "This model cannot be told a language: it writes the one that it was trained on. Leave language out."
+            )
         codes = set(known.values())
         if code := known.get(language.strip().strip("<|>").lower()) or find_code(language, codes):
             return code
-        hint = "It knows only English. Choose a multilingual one." if codes == {"en"} else suggest(language, known)
+        hint = f"Pass a language's English name, or one of these codes: {', '.join(sorted(codes))}."
+        if codes == {"en"}:
+            hint = "It knows only English. Choose a multilingual one."
+        elif difflib.get_close_matches(language.lower(), known):
+            hint = suggest(language.lower(), known)
         raise OptionError(f"This model does not transcribe {language!r}. {hint}")
 
     def known_good(self, width: int) -> Columns:

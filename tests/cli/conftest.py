@@ -24,7 +24,9 @@ class Ran(NamedTuple):
 
 
 @pytest.fixture
-def command(capsys):
+def command(capsys, monkeypatch):
+    monkeypatch.setattr("sparkinfer.cli.inference._SECONDS_BETWEEN_LOG_LINES", 3600)  # However busy the machine is.
+
     def run(*arguments):
         capsys.readouterr()
         return Ran(main(list(map(str, arguments))), *capsys.readouterr())

@@ -21,7 +21,7 @@ class TransformersSpeech(TransformersPipeline):
         if self._speech.whisper:  # The spec has read these, and transformers 4.50 refuses them beside a language.
             model = self._pipeline.model
             for settings in (model.config, model.generation_config, getattr(self._pipeline, "generation_config", None)):
-                if getattr(settings, "forced_decoder_ids", None):
+                if settings and getattr(settings, "forced_decoder_ids", None):
                     settings.forced_decoder_ids = None
 
     def start(self, batch: Items, request: Request) -> Callable[[], Array]:

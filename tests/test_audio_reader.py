@@ -66,7 +66,7 @@ def test_a_recording_comes_in_short_blocks_until_the_limit():
         (encoded(tone(1) * np.nan), "NaN"),
         (wav_file(tone(1), rate=1), "1 samples a second"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_what_is_no_recording_is_told_so(content, cause):
     with pytest.raises(RowError, match=cause):
